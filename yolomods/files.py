@@ -1,0 +1,92 @@
+"""Finding files, and writing them without harm to what is there."""
+
+import csv
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yolomods.errors import UserError
+
+RUNS = Path("runs")
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below a folder, sorted. Follows links; skips hidden names, such as macOS's `._a.jpg`."""
+    files: list[Path] = []
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        above = {each.resolve() for each in (here, *here.parents)}
+        subfolders[:] = [name for name in subfolders if name[0] != "." and (here / name).resolve() not in above]
+        files += (here / name for name in names if name[0] != ".")
+    return sorted(files)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write so that a reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, so that the move is a rename; unique, so that processes do not collide.
+    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with staged.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_atomically(path, json.dumps(value, indent=indent, allow_nan=False).encode())
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """Where a command writes: `out` if that is new or empty, or with no `out` the first free `runs/<command>-N`."""
+
+    out: Path | None
+    command: str
+
+    @classmethod
+    def of(cls, out: str | Path | None, command: str) -> "OutputFolder":
+        return cls(None if out is None else Path(out).expanduser(), command)
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuse a folder that holds files already, or that lies inside one of the `inputs`."""
+        if self.out is not None and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise UserError(f"{self.out} already holds files, and nothing is overwritten. Choose another --out.")
+        target = self.out or RUNS / self.command
+        for folder in inputs:
+            if target.resolve().is_relative_to(folder.resolve()):
+                raise UserError(f"{target} lies inside the input {folder}, which is never written to. Choose an --out.")
+
+    def claim(self) -> Path:
+        self.check()
+        if self.out is not None:
+            self.out.mkdir(parents=True, exist_ok=True)
+            return self.out
+        RUNS.mkdir(exist_ok=True)
+        number = 1
+        while True:
+            folder = RUNS / (self.command if number == 1 else f"{self.command}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            number += 1

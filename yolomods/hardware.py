@@ -1,0 +1,83 @@
+"""Devices, precision and threads: what the user asks for, and the defaults that suit the machine."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from yolomods.errors import UserError, unknown_name
+
+MAX_WORKERS = 8
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_SHORT_PRECISIONS = {"32": "float32", "bf16": "bfloat16", "16": "float16"}
+
+
+def parse_devices(written: str | Sequence[str] | None) -> list[torch.device]:
+    """Read `cpu`, `mps`, `cuda`, `cuda:1` or `1`, several separated by spaces or commas. By default, the best one."""
+    words = ("auto" if not written else written if isinstance(written, str) else " ".join(map(str, written))).lower()
+    devices = [_device(word) for word in words.replace(",", " ").split()]
+    if len({device.type for device in devices}) != 1:
+        raise UserError(f"The devices must be of one kind, not '{words}'.")
+    return devices
+
+
+def parse_device(written: str | None) -> torch.device:
+    device, *others = parse_devices(written)
+    if others:
+        raise UserError("Only training uses several devices. Name one.")
+    return device
+
+
+def parse_precision(written: str | None, device: torch.device) -> str:
+    """`float32`, `bfloat16` or `float16`; Lightning's spellings work too. By default, the fastest native one."""
+    if written is None:
+        return _native_precision(device)
+    name = str(written).removesuffix("-mixed").replace("32-true", "32")
+    name = _SHORT_PRECISIONS.get(name, name)
+    if name not in PRECISIONS:
+        raise unknown_name("precision", written, PRECISIONS)
+    if name == "float16" and device.type == "cpu":
+        raise UserError("float16 needs a GPU. On a CPU, use bfloat16 or float32.")
+    return name
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    if precision == "float32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, PRECISIONS[precision])
+
+
+def set_threads(threads: int | None) -> None:
+    if threads is not None:
+        if threads < 1:
+            raise UserError(f"There must be at least 1 thread, not {threads}.")
+        torch.set_num_threads(threads)
+
+
+def default_workers(device: torch.device, devices: int = 1) -> int:
+    """Loader processes per device. A GPU waits for its loader; a CPU needs its cores for the network."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    spare = max(cores // devices - 1, 0)
+    return min(spare if device.type == "cuda" else spare // 8, MAX_WORKERS)
+
+
+def _device(word: str) -> torch.device:
+    if word == "auto":
+        return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if word == "cpu" or (word == "mps" and torch.backends.mps.is_available()):
+        return torch.device(word)
+    number = "0" if word == "cuda" else word.removeprefix("cuda:")
+    if number.isdecimal() and int(number) < torch.cuda.device_count():
+        return torch.device("cuda", int(number))
+    present = ["cpu", *["mps"] * torch.backends.mps.is_available()]
+    present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    raise UserError(f"There is no device '{word}'. This machine has: {', '.join(present)}.")
+
+
+def _native_precision(device: torch.device) -> str:
+    """Emulated 16-bit arithmetic is slower than float32."""
+    if device.type == "cuda":
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bfloat16"
+        return "float16" if torch.cuda.get_device_capability(device)[0] >= 7 else "float32"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"

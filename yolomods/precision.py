@@ -1,0 +1,23 @@
+"""Helpers for the arithmetic that must not run in 16 bits."""
+
+import torch
+from torch import Tensor
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """Widen 16-bit values; float64 stays float64."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
+def autocasts_to_float16(device: torch.device) -> bool:
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+
+
+def as_network_input(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A uint8 or float batch as channels-last floats in [0, 1]."""
+    converted = images.to(dtype, memory_format=torch.channels_last)
+    return converted.div_(255) if images.dtype == torch.uint8 else converted
