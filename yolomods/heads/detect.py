@@ -1,0 +1,70 @@
+"""YOLOv8's anchor-free, decoupled head."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, distributed, nn
+
+from yolomods.heads.assigner import Targets, TaskAlignedAssigner
+from yolomods.heads.loss import DetectionLoss, Losses
+from yolomods.heads.output import HeadOutput, decode, make_anchors
+from yolomods.layers import Conv
+from yolomods.registry import Registry
+
+HEADS: Registry["DetectHead"] = Registry("head")
+
+
+@HEADS.register("detect")
+class DetectHead(nn.Module):
+    """At each level, one tower for box distributions and one for classes: Conv 3x3, Conv 3x3, conv 1x1.
+
+    Takes maps from fine to coarse. `criterion` holds the assigner and the gains, and may be replaced.
+    """
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        strides: Sequence[int],
+        num_classes: int,
+        bins: int = 16,
+        class_width: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.strides, self.bins = tuple(strides), bins
+        box_width = max(4 * bins, in_channels[0] // 4)
+        class_width = class_width or max(in_channels[0], min(num_classes, 100))
+        self.box_towers = nn.ModuleList(_tower(width, box_width, 4 * bins, 1.0) for width in in_channels)
+        # The prior is five objects in a picture of 640 pixels, whatever the training size.
+        self.class_towers = nn.ModuleList(
+            _tower(width, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            for width, stride in zip(in_channels, strides, strict=True)
+        )
+        self.criterion = DetectionLoss(TaskAlignedAssigner(min_side=2 * min(strides)))
+
+    def forward(self, maps: Sequence[Tensor]) -> HeadOutput:
+        box_logits = _run_towers(self.box_towers, maps).unflatten(2, (4, self.bins))
+        return HeadOutput(box_logits, _run_towers(self.class_towers, maps), *make_anchors(maps, self.strides))
+
+    def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
+        # Only in training: outside it, processes need not see the same number of batches.
+        shared = self.training and torch.is_grad_enabled() and distributed.is_available()
+        return self.criterion(raw, targets, across_processes=shared and distributed.is_initialized())
+
+    def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
+        return decode(raw)
+
+    def class_tensors(self) -> list[str]:
+        """The keys in this head's state whose rows are classes."""
+        return [f"class_towers.{level}.2.{kind}" for level in range(len(self.strides)) for kind in ("weight", "bias")]
+
+
+def _tower(in_channels: int, width: int, outputs: int, bias: float) -> nn.Sequential:
+    tower = nn.Sequential(Conv(in_channels, width, 3), Conv(width, width, 3), nn.Conv2d(width, outputs, 1))
+    nn.init.constant_(tower.get_parameter("2.bias"), bias)
+    return tower
+
+
+def _run_towers(towers: nn.ModuleList, maps: Sequence[Tensor]) -> Tensor:
+    """(B, anchors, outputs) over all levels."""
+    return torch.cat([tower(x).flatten(2).transpose(1, 2) for tower, x in zip(towers, maps, strict=True)], 1)

@@ -1,0 +1,47 @@
+"""What a head returns, and how it becomes boxes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from yolomods.precision import at_least_float32
+
+
+class HeadOutput(NamedTuple):
+    """Raw predictions, the same in every mode. Anchors run row by row, finest level first."""
+
+    box_logits: Tensor
+    """(B, anchors, 4, bins): distributions over the distance, in strides, to the left, top, right and bottom."""
+    class_logits: Tensor
+    """(B, anchors, classes)."""
+    anchors: Tensor
+    """(anchors, 2): cell centres as (x, y) pixels."""
+    strides: Tensor
+    """(anchors, 1)."""
+
+
+def make_anchors(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The (anchors, 2) centres of the maps' cells in pixels, and their (anchors, 1) strides."""
+    dtype = torch.promote_types(maps[0].dtype, torch.float32)
+    centres, anchor_strides = [], []
+    for level, stride in zip(maps, strides, strict=True):
+        ys, xs = ((torch.arange(cells, device=level.device, dtype=dtype) + 0.5) * stride for cells in level.shape[2:])
+        centres.append(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2).flatten(0, 1))
+        anchor_strides.append(torch.full_like(centres[-1][:, :1], stride))
+    return torch.cat(centres), torch.cat(anchor_strides)
+
+
+def decode_boxes(box_logits: Tensor, anchors: Tensor, strides: Tensor | float) -> Tensor:
+    """(..., 4, bins) logits as (..., 4) boxes: each side lies at its distribution's expected distance."""
+    # Bins go before the sides: a softmax over a short last axis is several times slower on a CPU.
+    shares = at_least_float32(box_logits).movedim(-1, 0).softmax(0)
+    steps = torch.arange(shares.shape[0], device=shares.device, dtype=shares.dtype)
+    distances = (shares * steps.view(-1, *[1] * (shares.ndim - 1))).sum(0) * strides
+    return torch.cat((anchors - distances[..., :2], anchors + distances[..., 2:]), -1)
+
+
+def decode(raw: HeadOutput) -> tuple[Tensor, Tensor]:
+    """(B, anchors, 4) boxes in pixels and (B, anchors, classes) probabilities."""
+    return decode_boxes(raw.box_logits, raw.anchors, raw.strides), at_least_float32(raw.class_logits).sigmoid()

@@ -1,0 +1,31 @@
+"""Plain modules, built as `cls(in_channels, out_channels, **options)`.
+
+There is no `out_channels` where the input decides it. A layer with several inputs takes a tuple of widths, and
+a sequence of tensors.
+"""
+
+from yolomods.layers.c2f import C2f
+from yolomods.layers.cbam import CBAM
+from yolomods.layers.concat import Concat
+from yolomods.layers.conv import Conv
+from yolomods.layers.cpam import CPAM
+from yolomods.layers.dat import DAT
+from yolomods.layers.dynamic_conv import DynamicConv
+from yolomods.layers.eca import ECA
+from yolomods.layers.ema import EMA
+from yolomods.layers.gsconv import GSConv
+from yolomods.layers.rcs_osa import RCSOSA
+from yolomods.layers.rep import Rep
+from yolomods.layers.sac import SAC
+from yolomods.layers.sdi import SDI
+from yolomods.layers.se import SE, SENetV2
+from yolomods.layers.sppf import SPPF
+from yolomods.layers.ssff import SSFF
+from yolomods.layers.tfe import TFE
+from yolomods.layers.upsample import Upsample
+from yolomods.layers.vov_gscsp import GSBottleneck, VoVGSCSP
+
+__all__ = [
+    "CBAM", "CPAM", "DAT", "ECA", "EMA", "RCSOSA", "SAC", "SDI", "SE", "SPPF", "SSFF", "TFE",
+    "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Rep", "SENetV2", "Upsample", "VoVGSCSP",
+]  # fmt: skip

@@ -1,0 +1,33 @@
+"""Convolution, batch norm and SiLU."""
+
+from torch import Tensor, nn
+
+from yolomods.layers.parts import batch_norm
+from yolomods.registry import register_layer
+
+
+@register_layer("conv")
+class Conv(nn.Module):
+    """SiLU(BN(conv x)), with no bias and padding k // 2; `activation=False` drops the SiLU.
+
+    (B, in, H, W) -> (B, out, H / stride, W / stride). The basic unit of YOLOv8.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 1,
+        stride: int = 1,
+        groups: int = 1,
+        activation: bool = True,
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(
+            in_channels, out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False
+        )
+        self.norm: nn.Module = batch_norm(out_channels)
+        self.activation = nn.SiLU(inplace=True) if activation else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.norm(self.conv(x)))

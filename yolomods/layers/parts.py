@@ -1,0 +1,41 @@
+"""Small pieces that several layers share."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.errors import UserError
+
+NORM_EPS = 1e-3
+NORM_MOMENTUM = 0.03
+
+Style = Literal["full", "lean"]
+LayerFactory = Callable[..., nn.Module]
+"""A layer's class, or a `functools.partial` of one, that another layer builds inside itself."""
+
+
+def batch_norm(channels: int) -> nn.BatchNorm2d:
+    return nn.BatchNorm2d(channels, eps=NORM_EPS, momentum=NORM_MOMENTUM)
+
+
+def reduced(channels: int, reduction: int) -> int:
+    return max(channels // reduction, 1)
+
+
+def spatial_mean(x: Tensor) -> Tensor:
+    # Not an adaptive pool: those export wrongly at dynamic sizes, and are not deterministic on CUDA.
+    return x.mean((2, 3), keepdim=True)
+
+
+def weave(a: Tensor, b: Tensor) -> Tensor:
+    """Alternate the channels of two maps: a0, b0, a1, b1, ..."""
+    # Stacked as (B, H, W, C, 2), so that channels-last maps stay channels-last.
+    return torch.stack((a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)), 4).flatten(3).permute(0, 3, 1, 2)
+
+
+def is_lean(style: Style) -> bool:
+    if style not in ("full", "lean"):
+        raise UserError(f"style must be 'full' or 'lean', not '{style}'.")
+    return style == "lean"

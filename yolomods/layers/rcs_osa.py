@@ -1,0 +1,44 @@
+"""One-shot aggregation of re-parameterised convolutions with channel shuffle."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.layers.parts import weave
+from yolomods.layers.rep import Rep
+from yolomods.layers.se import SE
+from yolomods.registry import register_layer
+
+
+class RCSUnit(nn.Module):
+    """weave(p, Rep(q)), where p and q are the input's halves. Keeps the shape."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.rep = Rep(channels // 2, channels // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        kept, changed = x.chunk(2, 1)
+        return weave(kept, self.rep(changed))
+
+
+@register_layer("rcs-osa")
+class RCSOSA(nn.Module):
+    """SE(Rep([u, v, w])), where u = Rep(x), and v and w each follow repeats // 2 further RCS units.
+
+    (B, in, H, W) -> (B, out, H, W). From RCS-YOLO (arXiv 2307.16412).
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, repeats: int = 1) -> None:
+        super().__init__()
+        hidden = 8 * math.ceil(in_channels / 16)
+        self.entry = Rep(in_channels, hidden)
+        self.first, self.second = (nn.Sequential(*(RCSUnit(hidden) for _ in range(repeats // 2))) for _ in range(2))
+        self.exit = Rep(3 * hidden, out_channels)
+        self.gate = SE(out_channels, reduction=8, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        u = self.entry(x)
+        v = self.first(u)
+        return self.gate(self.exit(torch.cat((u, v, self.second(v)), 1)))

@@ -1,0 +1,62 @@
+"""Switchable atrous convolution."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yolomods.layers.parts import batch_norm, spatial_mean
+from yolomods.precision import at_least_float32
+from yolomods.registry import register_layer
+
+DILATION = 3
+
+
+@register_layer("sac")
+class SAC(nn.Module):
+    """SiLU(BN(y + B mean y)), where y = s * conv(z; W) + (1 - s) * conv(z; W + delta, dilation 3), z = x + A mean x.
+
+    W is standardised per filter. The switch s is a 1x1 conv of z's local 5x5 mean, with no sigmoid.
+    (B, in, H, W) -> (B, out, H, W), for H and W of 3 or more. From DetectoRS (arXiv 2006.02334).
+    """
+
+    min_input_size = 3
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 3) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels, kernel_size, kernel_size))
+        bound = 1 / math.sqrt(in_channels * kernel_size**2)
+        nn.init.uniform_(self.weight, -bound, bound)
+        self.delta = nn.Parameter(torch.zeros_like(self.weight))
+        self.context_before = _constant_conv(in_channels, in_channels, 0.0)
+        self.switch = _constant_conv(in_channels, 1, 1.0)
+        self.context_after = _constant_conv(out_channels, out_channels, 0.0)
+        self.norm = batch_norm(out_channels)
+
+    def kernels(self) -> tuple[Tensor, Tensor]:
+        """The plain and the dilated convolution's kernels."""
+        weight = at_least_float32(self.weight)
+        variance, mean = torch.var_mean(weight, (1, 2, 3), keepdim=True)
+        # Epsilon inside the root keeps the gradient finite for a constant kernel.
+        standard = ((weight - mean) * torch.rsqrt(variance + 1e-5)).to(self.weight.dtype)
+        return standard, standard + self.delta
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = x + self.context_before(spatial_mean(x))
+        # The 1x1 conv commutes with the mean, so one channel is pooled instead of all.
+        switch = F.avg_pool2d(F.pad(self.switch(z), (2, 2, 2, 2), mode="reflect"), 5, stride=1)
+        near_kernel, far_kernel = self.kernels()
+        padding = near_kernel.shape[3] // 2
+        near = F.conv2d(z, near_kernel, padding=padding)
+        far = F.conv2d(z, far_kernel, padding=DILATION * padding, dilation=DILATION)
+        y = near * switch + far * (1 - switch)
+        return F.silu(self.norm(y + self.context_after(spatial_mean(y))))
+
+
+def _constant_conv(in_channels: int, out_channels: int, value: float) -> nn.Conv2d:
+    """A 1x1 convolution that starts by giving `value` everywhere."""
+    conv = nn.Conv2d(in_channels, out_channels, 1)
+    nn.init.zeros_(conv.weight)
+    conv.bias = nn.Parameter(torch.full((out_channels,), value))
+    return conv

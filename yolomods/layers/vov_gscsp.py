@@ -1,0 +1,45 @@
+"""The slim neck's block."""
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.layers.conv import Conv
+from yolomods.layers.gsconv import GSConv
+from yolomods.layers.parts import LayerFactory
+from yolomods.registry import register_layer
+
+
+class GSBottleneck(nn.Module):
+    """attention(linear GSConv3x3(GSConv1x1 x)) + linear Conv(x). Keeps the shape."""
+
+    def __init__(self, channels: int, attention: LayerFactory | None = None) -> None:
+        super().__init__()
+        self.first = GSConv(channels, channels)
+        self.second = GSConv(channels, channels, kernel_size=3, activation=False)
+        self.attention = attention(channels) if attention else nn.Identity()
+        self.shortcut = Conv(channels, channels, activation=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.attention(self.second(self.first(x))) + self.shortcut(x)
+
+
+@register_layer("vov-gscsp")
+class VoVGSCSP(nn.Module):
+    """Conv([Conv(x), bottlenecks(Conv(x))]), with both branches at half the output's width.
+
+    (B, in, H, W) -> (B, out, H, W). From Slim-neck by GSConv (arXiv 2206.02424). `attention(width)` is built
+    inside each bottleneck, before its sum.
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int, repeats: int = 1, attention: LayerFactory | None = None
+    ) -> None:
+        super().__init__()
+        hidden = out_channels // 2
+        self.bypass = Conv(in_channels, hidden)
+        self.entry = Conv(in_channels, hidden)
+        self.blocks = nn.Sequential(*(GSBottleneck(hidden, attention) for _ in range(repeats)))
+        self.exit = Conv(2 * hidden, out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.exit(torch.cat((self.bypass(x), self.blocks(self.entry(x))), 1))

@@ -1,0 +1,1 @@
+"""Base graphs, mods, presets, and the module that runs a graph."""
