@@ -1,0 +1,86 @@
+"""The `data.yaml` that names a YOLO data set's splits and classes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from yolomods.data.dataset import Dataset
+from yolomods.data.images import find_pictures
+from yolomods.data.splits import SPLITS, split_name
+from yolomods.data.text import read_lines, read_yaml
+from yolomods.data.yolo import MAX_CLASSES, read_yolo
+from yolomods.errors import UserError, listed
+
+_NOTHING = ("", "~", "null", "None")
+
+
+def read_description(file: Path) -> Dataset:
+    described = read_yaml(file)
+    if not isinstance(described, dict) or "names" not in described:
+        raise UserError(f"{file} does not describe a data set: it needs 'names', and splits such as 'train' and 'val'.")
+    bases = [file.parent]
+    if isinstance(described.get("path"), str):
+        bases.insert(0, file.parent / _as_path(described["path"]))
+    pictures: dict[str, list[Path]] = {}
+    missing = []
+    for key, value in described.items():
+        name = split_name(key)
+        if name not in SPLITS or value in _NOTHING:
+            continue
+        if name in pictures:
+            raise UserError(f"{file} names the split '{name}' twice.")
+        entries = [str(entry) for entry in (value if isinstance(value, list) else [value])]
+        try:
+            places = [_locate(entry, bases, file) for entry in entries]
+        except UserError:
+            # Roboflow lists a test split even where it exported none.
+            if name != "test":
+                raise
+            missing.append(key)
+            continue
+        pictures[name] = [picture for place in places for picture in _pictures_in(place, bases)]
+    if not pictures:
+        raise UserError(f"{file} names no split: it needs 'train', 'val' or 'test'.")
+    dataset = read_yolo(file.parent, pictures, _class_names(described, file))
+    for key in missing:
+        dataset.notes.add("Splits that are described but not there", key)
+    return dataset
+
+
+def _class_names(described: Mapping[str, Any], file: Path) -> list[str]:
+    names = described["names"]
+    if isinstance(names, dict):
+        if set(names) != {str(index) for index in range(len(names))}:
+            raise UserError(f"{file}: the keys of 'names' must count from 0 without gaps, not {listed(names)}.")
+        names = [names[str(index)] for index in range(len(names))]
+    if not isinstance(names, list) or not 0 < len(names) <= MAX_CLASSES or not all(isinstance(n, str) for n in names):
+        raise UserError(f"{file}: 'names' must be a list of class names, or a mapping from class number to name.")
+    if described.get("nc", "") not in (str(len(names)), *_NOTHING):
+        raise UserError(f"{file}: 'nc' is {described['nc']}, but there are {len(names)} names.")
+    return names
+
+
+def _as_path(text: str) -> Path:
+    return Path(text.strip().replace("\\", "/")).expanduser()
+
+
+def _locate(entry: str, bases: list[Path], source: Path) -> Path:
+    path = _as_path(entry)
+    # Roboflow writes "../train/images" for a folder that lies beside the description, so that is tried first.
+    beside = [base.joinpath(*path.parts[1:]) for base in bases[-1:] if path.parts[:1] == ("..",)]
+    places = list(dict.fromkeys([*beside, *(base / path for base in bases)]))
+    for place in places:
+        if place.exists():
+            return place
+    raise UserError(f"{source} names {entry!r}, which does not exist. Tried: {listed(places)}.")
+
+
+def _pictures_in(place: Path, bases: list[Path]) -> list[Path]:
+    """The pictures in a folder, or those that a text file lists."""
+    if place.is_dir():
+        pictures = find_pictures(place)
+    else:
+        pictures = [_locate(line, [place.parent, *bases], place) for line in read_lines(place)]
+    if not pictures:
+        raise UserError(f"There are no pictures in {place}.")
+    return pictures

@@ -1,0 +1,103 @@
+"""A split as PyTorch data sets: augmented for training, letterboxed for scoring."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from yolomods.boxes import Letterbox
+from yolomods.data.augment import Augmentation, Mosaic, Movement, Recolouring, Sample
+from yolomods.data.dataset import Split
+from yolomods.data.images import Pixels, pad_to_square, read_resized
+from yolomods.data.warp import warp
+
+Item = tuple[Pixels, dict[str, Any]]
+Batch = tuple[Tensor, list[dict[str, Any]]]
+
+
+def collate(items: Sequence[Item]) -> Batch:
+    """A channels-last uint8 batch of shape (B, 3, H, W), and its targets."""
+    pixels, targets = zip(*items, strict=True)
+    return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), list(targets)
+
+
+class TrainingSamples(Dataset[Item]):
+    """Indexed by (epoch, index). A sample depends on those and the seed alone, whichever process makes it.
+
+    The mosaic stops at epoch `mosaic_until`. Up to `cache_bytes` of resized pictures stay in memory.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        imgsz: int,
+        augmentations: Sequence[Augmentation],
+        seed: int = 0,
+        mosaic_until: float = float("inf"),
+        cache_bytes: int = 0,
+    ) -> None:
+        self.split, self.imgsz, self.augmentations = split, imgsz, augmentations
+        self.seed, self.mosaic_until = seed, mosaic_until
+        self._cache: dict[int, tuple[Pixels, Letterbox]] = {}
+        self._cache_room = cache_bytes
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, key: tuple[int, int]) -> Item:
+        epoch, index = key
+        rng = np.random.default_rng((self.seed, epoch, index))
+        chosen = [each for each in self.augmentations if rng.random() < each.p]
+
+        sample, place = self._resized(index)
+        mosaic = next((each for each in chosen if isinstance(each, Mosaic)), None)
+        if mosaic and epoch < self.mosaic_until:
+            sample = mosaic.compose(sample, lambda: self._resized(int(rng.integers(len(self))))[0], self.imgsz, rng)
+        else:
+            offset = np.array([place.left, place.top] * 2, np.float32)
+            sample = Sample(pad_to_square(sample.pixels, place, self.imgsz), sample.boxes + offset, sample.labels)
+
+        movement = np.eye(3)
+        for each in chosen:
+            if isinstance(each, Movement):
+                movement = each.matrix(rng) @ movement
+        pixels, boxes, labels = warp(sample, movement, self.imgsz)
+        for each in chosen:
+            if isinstance(each, Recolouring):
+                pixels = each.apply(pixels, rng)
+        return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), "image_id": index}
+
+    def _resized(self, index: int) -> tuple[Sample, Letterbox]:
+        pixels, place = self._cache.get(index) or read_resized(self.split.paths[index], self.imgsz)
+        if index not in self._cache and pixels.nbytes <= self._cache_room:
+            self._cache[index] = pixels, place
+            self._cache_room -= pixels.nbytes
+        truth = self.split.truth(index)
+        scale = np.array([place.width / place.source_width, place.height / place.source_height] * 2, np.float32)
+        return Sample(pixels, truth.boxes[~truth.ignored] * scale, truth.labels[~truth.ignored]), place
+
+
+class ScoringSamples(Dataset[Item]):
+    """Letterboxed pictures. Each target also says where the picture lies, and holds its truth in source pixels."""
+
+    def __init__(self, split: Split, imgsz: int) -> None:
+        self.split, self.imgsz = split, imgsz
+        self.most_labels = split.most_labels
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, index: int) -> Item:
+        pixels, place = read_resized(self.split.paths[index], self.imgsz)
+        truth = self.split.truth(index)
+        target = {
+            "boxes": place.to_canvas(torch.from_numpy(truth.boxes[~truth.ignored])),
+            "labels": torch.from_numpy(truth.labels[~truth.ignored]),
+            "image_id": index,
+            "letterbox": place,
+            "truth": truth,
+        }
+        return pad_to_square(pixels, place, self.imgsz), target

@@ -1,0 +1,43 @@
+"""Text and YAML files, read the same way everywhere."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolomods.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, stripped."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, so that classes named `no` or `010` survive, and refuses repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, count in Counter(str(key.value) for key, _ in node.value).items():
+            if count > 1:
+                raise yaml.YAMLError(f"the key '{key}' is there {count} times")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(read_text(path), _TextLoader)
+    except yaml.YAMLError as error:
+        hint = " Put Windows paths in single quotes." if "escape" in str(error) else ""
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}," if mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from error
