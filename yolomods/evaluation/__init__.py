@@ -1,0 +1,1 @@
+"""Scores by pycocotools, and the pictures that show them."""

@@ -1,0 +1,47 @@
+"""A batch's detections and truth, in the form in which they are scored."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolomods.boxes import Detections
+from yolomods.data.dataset import Truth
+from yolomods.heads import Targets
+from yolomods.model import Detector
+
+SCORING_CONF = 0.001
+SCORING_IOU = 0.7
+KEPT_PER_PICTURE = 300
+
+
+def collect(
+    model: Detector, images: Tensor, targets: Targets, max_det: int, class_order: Sequence[int] | None = None
+) -> list[tuple[Truth, Detections]]:
+    """Detect, and pair the results with their truth: in source pixels if a target has its `letterbox`.
+
+    `class_order` turns the model's labels into the data's.
+    """
+    batch = model.detect(
+        images, conf=SCORING_CONF, iou=SCORING_IOU, max_det=max(max_det, KEPT_PER_PICTURE), multi_label=True
+    )
+    pairs = []
+    for found, target in zip(batch, targets, strict=True):
+        found = {"boxes": found["boxes"].cpu(), "scores": found["scores"].cpu(), "labels": found["labels"].cpu()}
+        if class_order is not None:
+            found["labels"] = torch.tensor(class_order)[found["labels"]]
+        if "letterbox" in target:
+            pairs.append((target["truth"], target["letterbox"].restore(found)))
+        else:
+            pairs.append((_plain_truth(target), found))
+    return pairs
+
+
+def _plain_truth(target: Mapping[str, Any]) -> Truth:
+    """The truth in a target from someone else's loader, with torchvision's optional `iscrowd`."""
+    boxes = torch.as_tensor(target["boxes"]).float().reshape(-1, 4).numpy(force=True)
+    labels = torch.as_tensor(target["labels"]).long().reshape(-1).numpy(force=True)
+    ignored = torch.as_tensor(target.get("iscrowd", np.zeros(len(labels)))).bool().numpy(force=True)
+    return Truth(boxes, labels, ignored, (boxes[:, 2:] - boxes[:, :2]).prod(1))

@@ -1,0 +1,61 @@
+"""Scores a model on one split of a data set."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import DataLoader
+
+from yolomods.boxes import Detections
+from yolomods.data.dataset import Dataset, Split
+from yolomods.data.samples import ScoringSamples, collate
+from yolomods.errors import UserError
+from yolomods.evaluation.coco import detection_cap, score_detections
+from yolomods.evaluation.collect import collect
+from yolomods.evaluation.scores import Scores
+from yolomods.model import Detector
+from yolomods.progress import progress
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores, and the detections behind them: one entry a picture, in source pixels and the data's labels."""
+
+    scores: Scores
+    detections: list[Detections]
+    dataset: Dataset
+    split: Split
+    imgsz: int
+
+
+def evaluate(
+    model: Detector,
+    dataset: Dataset,
+    split: str = "val",
+    *,
+    imgsz: int | None = None,
+    max_det: int | None = None,
+    batch_size: int = 16,
+    workers: int = 0,
+) -> Evaluation:
+    """Score on the model's own device. `max_det` is the number of detections scored per picture and class."""
+    class_order = model.class_order(dataset.num_classes, dataset.class_names)
+    pictures, imgsz = dataset.split(split), model.size_or_default(imgsz)
+    if batch_size < 1 or (max_det is not None and max_det < 1):
+        raise UserError("max_det and the batch size must be at least 1.")
+    max_det = max_det or detection_cap(pictures.most_labels)
+    # Its own generator, so that scoring leaves the caller's random numbers alone.
+    loader = DataLoader(
+        ScoringSamples(pictures, imgsz),
+        batch_size,
+        num_workers=workers,
+        collate_fn=collate,
+        generator=torch.Generator(),
+    )
+    pairs = [
+        pair
+        for images, targets in progress(loader, "Scoring", "batch")
+        for pair in collect(model, images, targets, max_det, class_order)
+    ]
+    truths, detections = [truth for truth, _ in pairs], [found for _, found in pairs]
+    scores = score_detections(truths, detections, dataset.class_names or model.label_names, max_det)
+    return Evaluation(scores, detections, dataset, pictures, imgsz)

@@ -1,0 +1,81 @@
+"""An evaluation as files and as a table."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from rich.table import Table
+from rich.text import Text
+
+from yolomods.boxes import select
+from yolomods.data.images import pad_to_square, read_resized
+from yolomods.evaluation.confusion import confusion_matrix
+from yolomods.evaluation.evaluate import Evaluation
+from yolomods.evaluation.plots import plot_confusion, plot_precision_recall
+from yolomods.evaluation.scores import Scores
+from yolomods.files import write_json
+from yolomods.inference.drawing import contact_sheet, draw_boxes
+from yolomods.inference.results import coco_results
+
+EXAMPLES = 8
+EXAMPLE_SIZE = 448
+
+
+def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, Any]) -> None:
+    """Write `metrics.json`, with the `protocol` that it was measured by, `predictions.json` and three pictures."""
+    scores, split = evaluation.scores, evaluation.split
+    write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": {**protocol, "imgsz": evaluation.imgsz}})
+    results = [
+        row
+        for found, image_id, path in zip(evaluation.detections, split.source_ids, split.paths, strict=True)
+        for row in coco_results(found, image_id, path.name, evaluation.dataset.category_id)
+    ]
+    write_json(folder / "predictions.json", results, indent=None)
+
+    names = [each.name for each in scores.classes]
+    # Where nothing was found, no confidence is best, and 0 would draw every faint box.
+    conf = scores.confidence or 0.25
+    counts = confusion_matrix([split.truth(i) for i in range(len(split))], evaluation.detections, len(names), conf)
+    plot_confusion(folder / "confusion_matrix.png", counts, names, conf)
+    plot_precision_recall(folder / "precision_recall.png", scores)
+    _examples(evaluation, names, conf).save(folder / "labels_and_predictions.jpg", quality=90)
+
+
+def score_table(scores: Scores) -> Table:
+    def cells(*values: float | None) -> list[str]:
+        return ["n/a" if value is None else f"{value:.3f}" for value in values]
+
+    small, medium, large = cells(scores.map_small, scores.map_medium, scores.map_large)
+    table = Table(
+        "Class",
+        caption=f"{scores.images} pictures. Precision, recall and F1 at confidence {scores.confidence:.3g}.\n"
+        f"AP50-95 by size: small {small}, medium {medium}, large {large}.",
+        caption_justify="left",
+    )
+    for heading in ("Labels", "AP50-95", "AP50", "Precision", "Recall", "F1"):
+        table.add_column(heading, justify="right")
+    table.add_row("Mean", str(scores.labels), *cells(*scores.headline().values()), style="bold", end_section=True)
+    for each in scores.classes:
+        if each.labels:
+            values = cells(each.ap, each.ap50, each.precision, each.recall, each.f1)
+            table.add_row(Text(each.name), str(each.labels), *values)
+    if unlabelled := sum(not each.labels for each in scores.classes):
+        table.add_row(f"{unlabelled} without labels", "0", *cells(*[None] * 5), style="dim")
+    return table
+
+
+def _examples(evaluation: Evaluation, names: list[str], conf: float) -> Image.Image:
+    """Pictures from all over the split, each once with its labels and once with its predictions."""
+    split, panels = evaluation.split, []
+    for index in np.linspace(0, len(split) - 1, min(EXAMPLES, len(split))).round().astype(int).tolist():
+        pixels, place = read_resized(split.paths[index], EXAMPLE_SIZE)
+        picture, truth = Image.fromarray(pad_to_square(pixels, place, EXAMPLE_SIZE)), split.truth(index)
+        boxes = place.to_canvas(torch.from_numpy(truth.boxes[~truth.ignored])).tolist()
+        panels.append(draw_boxes(picture, boxes, truth.labels[~truth.ignored].tolist(), names))
+        found = select(evaluation.detections[index], evaluation.detections[index]["scores"] >= conf)
+        boxes = place.to_canvas(found["boxes"]).tolist()
+        panels.append(draw_boxes(picture, boxes, found["labels"].tolist(), names, found["scores"].tolist()))
+    return contact_sheet(panels, 4, ["Labels", f"Predictions from confidence {conf:.3g}"] * 2)

@@ -1,0 +1,59 @@
+"""Boxes drawn on pictures."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont
+
+# Captions on more boxes than this would hide the picture.
+MAX_CAPTIONS = 40
+SHEET_GAP = 6
+
+
+def class_colour(label: int) -> tuple[int, int, int]:
+    """Hues a golden angle apart, so that any few classes differ clearly."""
+    red, green, blue = colorsys.hsv_to_rgb((0.58 + label * 0.381966) % 1, 0.75, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def draw_boxes(
+    picture: Image.Image,
+    boxes: Sequence[Sequence[float]],
+    labels: Sequence[int],
+    names: Sequence[str],
+    scores: Sequence[float] | None = None,
+) -> Image.Image:
+    """A copy of the picture with its boxes, the first on top, captioned unless they are very many."""
+    drawn = picture.copy()
+    pen = ImageDraw.Draw(drawn)
+    font, line = _font(max(max(drawn.size) // 50, 11)), max(round(max(drawn.size) / 400), 1)
+    for box, label in zip(boxes[::-1], labels[::-1], strict=True):
+        pen.rectangle(tuple(box), outline=class_colour(label), width=line)
+    for index in reversed(range(len(boxes) if len(boxes) <= MAX_CAPTIONS else 0)):
+        text = names[labels[index]] + (f" {scores[index]:.2f}" if scores else "")
+        width, height = pen.textlength(" ".join(text.split()), font) + 4, font.size * 1.25
+        left, top = max(min(boxes[index][0], drawn.width - width), 0), max(boxes[index][1] - height, 0)
+        pen.rectangle((left, top, left + width, top + height), class_colour(labels[index]))
+        pen.text((left + 2, top), " ".join(text.split()), "black", font)
+    return drawn
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int, headings: Sequence[str] = ()) -> Image.Image:
+    """Pictures in rows, under one heading a column if any are given."""
+    columns = min(columns, len(pictures))
+    width, height = (max(picture.size[axis] for picture in pictures) + SHEET_GAP for axis in (0, 1))
+    margin = 28 if headings else 0
+    sheet = Image.new("RGB", (columns * width, margin + -(-len(pictures) // columns) * height), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, margin + index // columns * height))
+    for column, heading in enumerate(headings[:columns]):
+        ImageDraw.Draw(sheet).text((column * width + 2, 4), heading, "black", _font(16))
+    return sheet
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

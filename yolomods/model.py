@@ -1,0 +1,170 @@
+"""The detector: a network with its classes, and what can be done with it."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from yolomods.boxes import Detections, select, suppress
+from yolomods.data.images import Picture
+from yolomods.errors import UserError, listed
+from yolomods.heads import HeadOutput, Losses, Targets
+from yolomods.inference.pictures import detect_in_pictures
+from yolomods.networks.network import Network
+from yolomods.precision import as_network_input
+from yolomods.spec import Graph
+from yolomods.weights.file import StoredModel, write_safetensors
+
+DEFAULT_IMGSZ = 640
+
+
+class Detector(Network):
+    """What `build_model` and `load_model` return.
+
+    `class_names` and `imgsz` are `None` until they are given or training sets them. `origin` says where the
+    network and its weights came from. Training and scoring use only `compute_losses` and `detect`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        num_classes: int,
+        class_names: Sequence[str] | None = None,
+        origin: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(graph, num_classes, seed)
+        self.class_names = None if class_names is None else [str(name) for name in class_names]
+        self.origin = dict(origin or {})
+        self.imgsz: int | None = None
+
+    @property
+    def label_names(self) -> list[str]:
+        """A text for each label: the class's name, or its number where it has none."""
+        return self.class_names or [str(label) for label in range(self.num_classes)]
+
+    def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
+        """The losses against `[{"boxes": xyxy pixels, "labels": int64 from 0}, ...]`, one entry a picture."""
+        return self.head.loss(raw, targets)
+
+    def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
+        """(B, anchors, 4) xyxy pixels and (B, anchors, classes) probabilities."""
+        return self.head.decode(raw)
+
+    def compute_losses(self, images: Tensor, targets: Targets) -> Losses:
+        return self.loss(self(images), targets)
+
+    @torch.no_grad()
+    def detect(
+        self, images: Tensor, *, conf: float, iou: float, max_det: int | None = None, multi_label: bool = False
+    ) -> list[Detections]:
+        """Suppressed detections in a uint8 or float batch's own pixels, always in evaluation mode."""
+        weight = next(self.parameters())
+        with self._evaluating():
+            boxes, scores = self.decode(self(as_network_input(images.to(weight.device), weight.dtype)))
+        return [
+            suppress(*each, conf=conf, iou=iou, max_det=max_det, multi_label=multi_label)
+            for each in zip(boxes, scores, strict=True)
+        ]
+
+    def predict(
+        self,
+        pictures: Picture | Iterable[Picture],
+        imgsz: int | None = None,
+        conf: float = 0.25,
+        iou: float = 0.7,
+        *,
+        classes: Collection[int | str] | None = None,
+        max_det: int | None = None,
+        batch_size: int = 8,
+    ) -> list[Detections]:
+        """For each path, PIL image or RGB array: `boxes` in its own pixels, `scores` and `labels`, on the CPU.
+
+        `imgsz` defaults to the size trained at, else 640. `classes` keeps only those names or numbers.
+        """
+        if isinstance(pictures, str | Path | Image.Image | Tensor) or (
+            isinstance(pictures, np.ndarray) and pictures.ndim != 4
+        ):
+            pictures = [pictures]
+        imgsz = self.size_or_default(imgsz)
+        if not (0 <= conf <= 1 and 0 <= iou <= 1):
+            raise UserError(f"conf and iou must be from 0 to 1, not {conf} and {iou}.")
+        if batch_size < 1 or (max_det is not None and max_det < 1):
+            raise UserError("max_det and the batch size must be at least 1.")
+        wanted = None if classes is None else torch.tensor(self.labels_of(classes))
+        results = []
+        for found in detect_in_pictures(lambda x: self.detect(x, conf=conf, iou=iou), pictures, imgsz, batch_size):
+            if wanted is not None:
+                found = select(found, torch.isin(found["labels"], wanted))
+            if max_det is not None and len(found["labels"]) > max_det:
+                warnings.warn(f"max_det={max_det} cuts {len(found['labels'])} detections short.", stacklevel=2)
+            results.append(select(found, slice(max_det)))
+        return results
+
+    def save(self, path: str | Path) -> None:
+        """Write a safetensors file from which `load_model` rebuilds this model. Atomic, and safe on every rank."""
+        self.require_finite("The model was not saved")
+        tensors = self.nodes.state_dict()
+        stored = StoredModel(self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors)
+        write_safetensors(Path(path), stored)
+
+    def size_or_default(self, imgsz: int | None) -> int:
+        size = (self.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz
+        self.check_size(size)
+        return size
+
+    def labels_of(self, classes: Collection[int | str]) -> list[int]:
+        """The labels of classes given by name or by number."""
+        known = {str(label): label for label in range(self.num_classes)}
+        names = {name: label for label, name in enumerate(self.label_names)}
+        labels = []
+        for each in [classes] if isinstance(classes, str) else classes:
+            label = names.get(each, known.get(each)) if isinstance(each, str) else known.get(str(each))
+            if label is None:
+                raise UserError(f"The model has no class '{each}'. Its classes are: {listed(self.label_names, 20)}.")
+            labels.append(label)
+        return labels
+
+    def class_order(self, num_classes: int, class_names: Sequence[str] | None) -> list[int]:
+        """For each of this model's labels, a data set's label for the same class. Refuses other classes."""
+        ours, theirs = self.class_names, None if class_names is None else list(class_names)
+        if num_classes == self.num_classes:
+            if ours is None or theirs is None or ours == theirs:
+                return list(range(num_classes))
+            if set(ours) == set(theirs) and len(set(ours)) == num_classes:
+                return [theirs.index(name) for name in ours]
+        raise UserError(
+            f"The model and the data have different classes: the model has {self.num_classes} "
+            f"({listed(ours or ['unnamed'])}), the data {num_classes} ({listed(theirs or ['unnamed'])})."
+        )
+
+    def adopt_classes(self, num_classes: int, class_names: Sequence[str] | None) -> None:
+        """Take the names of the classes that are about to be learnt."""
+        if num_classes != self.num_classes:
+            raise UserError(
+                f"The model has {self.num_classes} classes, but the data has {num_classes}. "
+                "Build it with class_names=data.class_names or num_classes=data.num_classes."
+            )
+        if class_names is not None:
+            self.class_names = list(class_names)
+
+    def require_finite(self, consequence: str) -> None:
+        for key, tensor in self.nodes.state_dict().items():
+            if not tensor.isfinite().all():
+                raise UserError(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
