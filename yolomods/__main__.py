@@ -1,0 +1,5 @@
+import sys
+
+from yolomods.cli.main import main
+
+sys.exit(main())

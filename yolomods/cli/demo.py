@@ -1,0 +1,42 @@
+"""`yolomods demo`."""
+
+from pathlib import Path
+
+from yolomods.cli.predict import predict
+from yolomods.cli.train import train
+from yolomods.data.shapes import generate_shapes
+from yolomods.files import OutputFolder
+
+PICTURES = {
+    "labels_and_predictions.jpg": "predictions beside their labels",
+    "history.png": "training curves",
+    "precision_recall.png": "precision-recall curves",
+    "confusion_matrix.png": "confusion matrix",
+    "train_batch.jpg": "one augmented batch",
+}
+
+
+def demo(*, out: str | Path | None = None, epochs: int = 10, threads: int | None = None) -> Path:
+    """Generate pictures of shapes, train yolov8n on them from scratch, score it and predict.
+
+    Args:
+        out: A new or empty folder for the pictures and the results. Default: runs/demo, numbered.
+        epochs: Passes over the training pictures.
+        threads: CPU threads. Default: PyTorch's choice.
+
+    Returns:
+        That folder.
+    """
+    folder = OutputFolder.of(out, "demo").claim()
+    data = generate_shapes(folder / "data", train=320, val=48)
+    # So short a run needs a step for every batch.
+    settings = {"accumulate": 1, "warmup_epochs": 1, "close_mosaic": 3, "val_every": 2}
+    run = train(
+        data, epochs=epochs, imgsz=96, optimizer="adamw", lr=0.003, threads=threads, out=folder / "train", **settings
+    )
+    drawn = predict(run / "best.safetensors", data / "val" / "images", out=folder / "predict")
+    print("\nPictures to look at:")
+    for name, subject in PICTURES.items():
+        print(f"  {run / name}: {subject}")
+    print(f"  {drawn / 'pictures'}: every validation picture with its predictions")
+    return folder

@@ -1,0 +1,53 @@
+"""Runs a command, and turns a user's mistake into one line and exit status 2."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from yolomods.cli.options import parse_options
+from yolomods.errors import UserError, unknown_name
+from yolomods.version import __version__
+
+COMMANDS = {
+    "demo": "Train, score and predict on generated pictures.",
+    "train": "Train a detector on labelled pictures.",
+    "val": "Score trained weights.",
+    "predict": "Find objects in a picture or a folder.",
+}
+MISTAKE = 2
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *options = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"yolomods {__version__}" if name == "--version" else _usage())
+        return 0
+    logger, handler = logging.getLogger("yolomods"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        if name not in COMMANDS:
+            raise unknown_name("command", name, COMMANDS)
+        # Imported on demand: Lightning takes seconds to load, and only training needs it.
+        command = getattr(import_module(f"yolomods.cli.{name}"), name)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("Warning: %s", message)
+            command(**parse_options(command, options))
+    except (UserError, OSError) as error:
+        # An error from a loader's worker arrives at the end of that worker's traceback.
+        message = str(error).rpartition("yolomods.errors.UserError: ")[2]
+        print(f"yolomods: {' '.join(message.split())}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: yolomods COMMAND [options]\n\n{commands}\n\n'yolomods COMMAND --help' lists a command's options."

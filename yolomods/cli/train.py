@@ -1,0 +1,106 @@
+"""`yolomods train`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from yolomods.errors import UserError
+from yolomods.evaluation.report import score_table
+from yolomods.files import OutputFolder
+from yolomods.training.config import RunConfig
+from yolomods.training.run import run_training
+
+MACHINE_OPTIONS = ("device", "precision", "threads", "workers")
+
+
+def train(
+    data: str | Path | None = None,
+    *,
+    model: str | None = None,
+    mods: list[str] | None = None,
+    weights: str | Path | None = None,
+    epochs: int | None = None,
+    imgsz: int | None = None,
+    batch: int | None = None,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    recipe: str | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    accumulate: int | None = None,
+    warmup_epochs: float | None = None,
+    close_mosaic: int | None = None,
+    patience: int | None = None,
+    augment: list[str] | None = None,
+    train_split: str | None = None,
+    val_split: str | None = None,
+    data_format: str | None = None,
+    val_every: int | None = None,
+    save_every: int | None = None,
+    seed: int | None = None,
+    device: list[str] | str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    workers: int | None = None,
+) -> Path:
+    """Train a detector on labelled pictures, and score its best weights.
+
+    Args:
+        data: The data set's folder, data.yaml or COCO JSON file.
+        model: yolov8n, s, m, l or x, rss-yolov8n, rss-lean-yolov8n or potato-yolov8n. Default: the network in
+            --weights, else yolov8n.
+        mods: Changes to the network, such as: tfe sac 'ema(groups=8)'.
+        weights: Weights to start from: a .safetensors file, or an Ultralytics YOLOv8 .pt.
+        epochs: Passes over the training pictures. Default: 100.
+        imgsz: The side of the square that pictures are fitted into. Default: that of --weights, else 640.
+        batch: Pictures per batch on each device. Default: 16.
+        out: A new or empty folder for the results. Default: runs/train, numbered.
+        resume: The folder of a stopped run, to go on from its last finished epoch.
+        recipe: The settings that the options below change. Default: classic.
+        optimizer: sgd or adamw. Default: sgd if --lr is given or the run is long, else adamw.
+        lr: The learning rate. Default: 0.01 for sgd, 0.01 / (4 + classes) for adamw.
+        momentum: Default: 0.937 for sgd, 0.9 for adamw.
+        weight_decay: Default: 0.0005 for 64 pictures a step, in proportion.
+        accumulate: Batches summed for one step. Default: enough for 64 pictures.
+        warmup_epochs: Default: 3, or fewer in a very short run.
+        close_mosaic: The last epochs that go without mosaic. Default: 10.
+        patience: Stop after this many epochs without a better mAP; 0 never stops. Default: 100.
+        augment: Augmentations to add or adjust, such as: rotation center-crop noise brightness 'mosaic(p=0.5)'.
+        train_split: The split to learn from. Default: train.
+        val_split: The split to score. Default: val.
+        data_format: yolo, voc or coco, for a folder that holds more than one.
+        val_every: Score every this many epochs, and after the last. Default: 1.
+        save_every: Also keep the weights of every this many epochs.
+        seed: Decides the initial weights, the order and the augmentation. Default: 0.
+        device: cpu, mps or GPU numbers, such as: 0 1. Default: the first CUDA GPU, else the CPU.
+        precision: float32, bfloat16 or float16. Default: the fastest that the hardware has natively.
+        threads: CPU threads for the network. Default: PyTorch's choice.
+        workers: Loader processes per device. Default: chosen from the number of cores.
+
+    Returns:
+        The run's folder.
+    """
+    named: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
+    for name in named.keys() & {"data", "weights"}:
+        named[name] = str(Path(named[name]).expanduser().absolute())
+    for name in named.keys() & {"mods", "augment", "device"}:
+        named[name] = [named[name]] if isinstance(named[name], str) else list(named[name])
+
+    if resume is not None:
+        del named["resume"]
+        if fixed := [name for name in named if name not in MACHINE_OPTIONS]:
+            raise UserError(f"A resumed run keeps its own settings: leave out --{fixed[0].replace('_', '-')}.")
+        folder, scores = run_training(replace(RunConfig.read(Path(resume)), **named), Path(resume))
+    elif data is None:
+        raise UserError("train needs --data: the data set's folder, data.yaml or COCO JSON file.")
+    else:
+        named.pop("out", None)
+        folder, scores = run_training(RunConfig(**named), OutputFolder.of(out, "train"))
+    if scores:
+        Console().print(score_table(scores))
+        print(f"Those are the scores of {folder / 'best.safetensors'}. The curves and pictures are in {folder}.")
+    return folder

@@ -1,0 +1,67 @@
+"""`yolomods val`."""
+
+import logging
+from pathlib import Path
+
+from rich.console import Console
+
+from yolomods.build import load_model
+from yolomods.data.discover import read_dataset
+from yolomods.evaluation.evaluate import evaluate
+from yolomods.evaluation.report import score_table, write_report
+from yolomods.evaluation.scores import Scores
+from yolomods.files import OutputFolder
+from yolomods.hardware import autocast, default_workers, parse_device, parse_precision, set_threads
+
+log = logging.getLogger("yolomods")
+
+
+def val(
+    weights: str | Path,
+    data: str | Path,
+    *,
+    split: str = "val",
+    imgsz: int | None = None,
+    max_det: int | None = None,
+    out: str | Path | None = None,
+    batch: int = 16,
+    data_format: str | None = None,
+    device: str | None = None,
+    precision: str = "float32",
+    threads: int | None = None,
+) -> Scores:
+    """Score trained weights with pycocotools.
+
+    Args:
+        weights: A .safetensors file, or an Ultralytics YOLOv8 .pt.
+        data: The data set's folder, data.yaml or COCO JSON file.
+        split: The split to score.
+        imgsz: The side of the square that pictures are fitted into. Default: the size trained at, else 640.
+        max_det: Detections scored per picture and class. Default: 100, or more for crowded pictures.
+        out: A new or empty folder for the results. Default: runs/val, numbered.
+        batch: Pictures per batch.
+        data_format: yolo, voc or coco, for a folder that holds more than one.
+        device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
+        precision: float32, bfloat16 or float16.
+        threads: CPU threads. Default: PyTorch's choice.
+    """
+    place, target = OutputFolder.of(out, "val"), parse_device(device)
+    place.check([Path(data).expanduser()])
+    precision = parse_precision(precision, target)
+    set_threads(threads)
+    model = load_model(weights).to(target)
+    dataset = read_dataset(data, data_format)
+    place.check(dataset.folders())
+    with autocast(precision, target):
+        evaluation = evaluate(
+            model, dataset, split, imgsz=imgsz, max_det=max_det, batch_size=batch, workers=default_workers(target)
+        )
+    for line in dataset.notes.lines():
+        log.info(line)
+    folder = place.claim()
+    write_report(
+        folder, evaluation, {"weights": str(weights), "data": str(data), "split": split, "precision": precision}
+    )
+    Console().print(score_table(evaluation.scores))
+    print(f"The metrics, predictions and pictures are in {folder}.")
+    return evaluation.scores

@@ -1,0 +1,75 @@
+"""The options of one training run, as its `config.yaml` holds them."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolomods.errors import UserError, first_line
+from yolomods.files import write_atomically
+from yolomods.training.recipe import Recipe, make_recipe
+from yolomods.version import CONFIG_VERSION
+
+CONFIG_FILE = "config.yaml"
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """`yolomods.cli.train.train` documents each option."""
+
+    data: str
+    model: str | None = None
+    mods: list[str] | None = None
+    weights: str | None = None
+    epochs: int = 100
+    imgsz: int | None = None
+    batch: int = 16
+    recipe: str = "classic"
+    optimizer: str | None = None
+    lr: float | None = None
+    momentum: float | None = None
+    weight_decay: float | None = None
+    accumulate: int | None = None
+    warmup_epochs: float | None = None
+    close_mosaic: int | None = None
+    patience: int | None = None
+    augment: list[str] | None = None
+    train_split: str = "train"
+    val_split: str = "val"
+    data_format: str | None = None
+    val_every: int = 1
+    save_every: int = 0
+    seed: int = 0
+    device: list[str] | None = None
+    precision: str | None = None
+    threads: int | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in {"epochs": 1, "val_every": 1, "save_every": 0}.items():
+            if getattr(self, name) < least:
+                raise UserError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(self, name)}.")
+
+    def make_recipe(self) -> Recipe:
+        # `augment` adds to the recipe's list, through the data module.
+        settings = {setting.name for setting in fields(Recipe)} - {"augment"}
+        return make_recipe(self.recipe, **{name: value for name, value in asdict(self).items() if name in settings})
+
+    def write(self, folder: Path) -> None:
+        options = {name: value for name, value in asdict(self).items() if value is not None}
+        text = yaml.safe_dump({"format_version": CONFIG_VERSION, **options}, sort_keys=False, allow_unicode=True)
+        write_atomically(folder / CONFIG_FILE, text.encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunConfig":
+        file = folder / CONFIG_FILE
+        if not file.is_file():
+            raise UserError(f"{folder} is not a training run: it has no {CONFIG_FILE}.")
+        try:
+            options: dict[str, Any] = yaml.safe_load(file.read_bytes())
+            if options.pop("format_version") <= CONFIG_VERSION:
+                return cls(**options)
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{file} is damaged: {first_line(error)}") from error
+        raise UserError(f"{file} comes from a newer release of yolomods. Upgrade to read it.")

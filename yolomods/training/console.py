@@ -1,0 +1,56 @@
+"""What the `train` command shows while it runs."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+_CHATTER = ("💡", "GPU available", "TPU available", "`Trainer.fit` stopped")
+_SHOWN = {"train/box": "box", "train/cls": "cls", "train/dfl": "dfl", "val/map": "mAP50-95", "val/map50": "mAP50"}
+
+
+class EpochProgress(TQDMProgressBar):
+    """A bar for the epoch in hand, and a line that stays for each finished one."""
+
+    def init_train_tqdm(self) -> Tqdm:
+        bar = super().init_train_tqdm()
+        bar.leave = False
+        return bar
+
+    def get_metrics(
+        self, trainer: Trainer, pl_module: LightningModule
+    ) -> dict[str, int | str | float | dict[str, float]]:
+        return {}
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
+        super().on_train_epoch_start(trainer)
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        metrics = trainer.callback_metrics
+        values = "  ".join(f"{name} {metrics[key]:.3f}" for key, name in _SHOWN.items() if key in metrics)
+        self.print(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  {values}")
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and its advice about Trainer arguments, which a command's user cannot follow."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(_CHATTER)
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(matters)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec")
+            yield
+    finally:
+        logger.removeFilter(matters)

@@ -1,0 +1,27 @@
+"""How long a Trainer will run, which the schedule must know beforehand."""
+
+import math
+
+from lightning import Trainer
+
+from yolomods.errors import UserError
+from yolomods.training.recipe import Recipe, accumulation
+
+
+def limited_batches(trainer: Trainer, batches: int) -> int:
+    """The batches in an epoch, after the Trainer's `limit_train_batches`."""
+    limit = trainer.limit_train_batches
+    return max(min(batches, limit) if isinstance(limit, int) else int(batches * limit), 1)
+
+
+def planned_epochs(trainer: Trainer, recipe: Recipe, batches: int, batch_size: int) -> int:
+    """The Trainer's `max_epochs`, or the epochs that its `max_steps` optimiser steps fill, whichever is fewer."""
+    limits = []
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        limits.append(trainer.max_epochs)
+    if trainer.max_steps >= 0:
+        steps = math.ceil(limited_batches(trainer, batches) / accumulation(recipe, batch_size * trainer.world_size))
+        limits.append(math.ceil(trainer.max_steps / steps))
+    if not limits:
+        raise UserError("The schedule needs the run's length: give the Trainer max_epochs or max_steps.")
+    return max(min(limits), 1)

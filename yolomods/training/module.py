@@ -1,0 +1,244 @@
+"""The training loop, as a Lightning module."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, optim
+
+from yolomods.errors import UserError
+from yolomods.evaluation.scores import Scores
+from yolomods.heads import Targets
+from yolomods.model import Detector
+from yolomods.precision import as_network_input
+from yolomods.training.averaging import WeightAverage
+from yolomods.training.datamodule import DetectionDataModule
+from yolomods.training.length import planned_epochs
+from yolomods.training.optimizers import build_optimizers, follow_plan
+from yolomods.training.recipe import Plan, Recipe, make_plan, make_recipe
+from yolomods.training.validation import ScoringPass
+from yolomods.version import CHECKPOINT_VERSION
+
+CHECKPOINT_KEY = "yolomods"
+
+Batch = tuple[Tensor | Sequence[Tensor], Targets]
+
+
+class DetectionModule(LightningModule):
+    """Trains a detector by a recipe, under a stock `Trainer`. Keyword arguments change the recipe's settings.
+
+    Logs `train/box`, `train/cls`, `train/dfl` and `lr`, and `val/map`, `val/map50`, `val/precision`, `val/recall`
+    and `val/f1` for the averaged weights. After `fit`, `model` holds those weights, the class names and the size.
+    """
+
+    plan: Plan
+
+    def __init__(self, model: Detector, recipe: str | Recipe = "classic", **settings: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.recipe = make_recipe(recipe, **settings)
+        self.scores: Scores | None = None
+        self.best_map, self.best_epoch = -1.0, 0
+        # The accumulation changes during warm-up, and a recipe may have several optimisers.
+        self.automatic_optimization = False
+        # Not a submodule: DDP would copy its buffers at every step, and `train()` would reach it.
+        self._average: WeightAverage[Detector] | None = None
+        self._resumed: Mapping[str, Any] | None = None
+        self._pending_batches = 0
+
+    @property
+    def averaged_model(self) -> Detector:
+        """The model to score and to save: the running average during `fit`, and `model` itself otherwise."""
+        return self._average.model if self._average else self.model
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model(images)
+
+    def configure_callbacks(self) -> list[Callback]:
+        # The only hook that runs before Lightning refuses these two with a message of its own.
+        if self.trainer.gradient_clip_val:
+            raise UserError("The recipe clips: use DetectionModule(model, clip_norm=...), not gradient_clip_val.")
+        if self.trainer.accumulate_grad_batches != 1:
+            raise UserError(
+                "The recipe accumulates: use DetectionModule(model, accumulate=...), not accumulate_grad_batches."
+            )
+        return []
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        self._class_order: list[int] | None = None
+        if isinstance(data, DetectionDataModule):
+            self.model.check_size(data.imgsz)
+            if stage == "fit":
+                self.model.check_training_size(data.imgsz)
+                self.model.adopt_classes(data.num_classes, data.class_names)
+            else:
+                self._class_order = self.model.class_order(data.num_classes, data.class_names)
+        self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def configure_optimizers(self) -> list[optim.Optimizer]:
+        self.trainer.fit_loop.setup_data()
+        loader: Any = self.trainer.train_dataloader
+        batch_size = getattr(loader, "batch_size", None) or getattr(
+            getattr(loader, "batch_sampler", None), "batch_size", None
+        )
+        if not batch_size or self.trainer.num_training_batches == float("inf"):
+            raise UserError("The recipe needs one training DataLoader with a batch size and a length.")
+        self.plan = plan = make_plan(
+            self.recipe,
+            num_classes=self.model.num_classes,
+            total_batch=batch_size * self.trainer.world_size,
+            batches_per_epoch=int(self.trainer.num_training_batches),
+            epochs=planned_epochs(self.trainer, self.recipe, len(loader), batch_size),
+        )
+        rank_zero_info(
+            f"Optimiser: {plan.optimizer}, rate {plan.lr:.3g}, momentum {plan.momentum:g}, "
+            f"weight decay {plan.weight_decay:.3g}, {plan.accumulate} batch(es) a step"
+        )
+        return build_optimizers(self.model, plan)
+
+    def on_fit_start(self) -> None:
+        # Lightning keeps the mode that it finds, and a loaded model is in evaluation mode.
+        if not self.model.training:
+            self.model.train()
+
+    def on_train_start(self) -> None:
+        # Not before: DDP has now given every process the same weights.
+        self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
+        self._pending_batches = 0
+        self.zero_grad()
+        if self._resumed:
+            self._average.model.load_state_dict(self._resumed["averaged"])
+            self._average.updates = self._resumed["updates"]
+            self._resumed = None
+        else:
+            self.best_map, self.best_epoch = -1.0, self.current_epoch
+
+    def training_step(self, batch: Batch, index: int) -> Tensor:
+        images, targets = self._as_input(batch[0]), batch[1]
+        self.model.imgsz = self.averaged_model.imgsz = max(images.shape[2:])
+        follow_plan(self.trainer.optimizers, self.plan, self.current_epoch, index)
+        self._pending_batches += 1
+        # Nothing is carried over an epoch's end, so a checkpoint there is complete.
+        steps = (
+            self._pending_batches >= self.plan.accumulate_at(self.current_epoch, index) or self.trainer.is_last_batch
+        )
+        strategy = self.trainer.strategy
+        with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) and not steps else nullcontext():
+            losses = self.model.compute_losses(images, targets)
+            # DDP averages the gradients, and the recipe sums them.
+            self.manual_backward(losses.total * self.trainer.world_size)
+        if steps:
+            self._step()
+        parts = {f"train/{name}": value.detach() for name, value in losses._asdict().items() if name != "total"}
+        self.log_dict(parts, prog_bar=True, on_step=False, on_epoch=True, batch_size=len(targets), sync_dist=True)
+        rate = self.plan.rate(self.current_epoch, index)
+        self.log("lr", rate, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
+        return losses.total.detach()
+
+    def _step(self) -> None:
+        optimizers = self.optimizers()
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            optimizer.step()
+        self.zero_grad()
+        self._pending_batches = 0
+        if self._average:
+            self._average.update(self.model)
+
+    def on_before_optimizer_step(self, optimizer: optim.Optimizer) -> None:
+        # Lightning has undone the loss scaling by now.
+        if self.recipe.clip_norm:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm)
+
+    def on_train_epoch_end(self) -> None:
+        if self._average:
+            self._average.synchronize()
+        self.averaged_model.require_finite(f"Training diverged in epoch {self.current_epoch + 1}")
+
+    def on_train_end(self) -> None:
+        if self._average:
+            self._average.synchronize()
+            self.model.load_state_dict(self._average.model.state_dict())
+            self._average = None
+
+    def on_fit_end(self) -> None:
+        if self._resumed:
+            # The checkpoint was of a finished run, so training never started.
+            self.model.load_state_dict(self._resumed["averaged"])
+            self._resumed = None
+
+    def teardown(self, stage: str) -> None:
+        self._average = None
+
+    def on_validation_epoch_start(self) -> None:
+        if self._average:
+            self._average.synchronize()
+        loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+        self._pass = ScoringPass(self.averaged_model, loader, self._class_order)
+
+    def validation_step(self, batch: Batch, index: int) -> None:
+        self._pass.add(self._as_input(batch[0]), batch[1])
+
+    def on_validation_epoch_end(self) -> None:
+        if self.trainer.sanity_checking:
+            return
+        self.scores = scores = self._pass.finish()
+        prefix = "test" if self.trainer.testing else "val"
+        for name, value in scores.headline().items():
+            # Every process holds the same value, which a maximum leaves exact.
+            self.log(f"{prefix}/{name}", value, prog_bar=name in ("map", "map50"), sync_dist=True, reduce_fx="max")
+        if self._average:
+            self._stop_if_stalled(scores.map)
+
+    on_test_epoch_start = on_validation_epoch_start
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _stop_if_stalled(self, score: float) -> None:
+        # While nothing is found at all, the latest weights are the best.
+        if score > self.best_map or self.best_map == 0:
+            self.best_map, self.best_epoch = score, self.current_epoch
+        elif 0 < self.recipe.patience <= self.current_epoch - self.best_epoch:
+            rank_zero_info(f"No better mAP since epoch {self.best_epoch + 1}: stopping. patience=0 never stops early.")
+            self.trainer.should_stop = True
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._average:
+            self._average.synchronize()
+        checkpoint[CHECKPOINT_KEY] = {
+            "format_version": CHECKPOINT_VERSION,
+            "averaged": self.averaged_model.state_dict(),
+            "updates": self._average.updates if self._average else 0,
+            "best_map": self.best_map,
+            "best_epoch": self.best_epoch,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint[CHECKPOINT_KEY]
+        if state["format_version"] > CHECKPOINT_VERSION:
+            raise UserError("This checkpoint comes from a newer release of yolomods. Upgrade to read it.")
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._resumed = state
+            self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]
+        else:
+            # Outside training, the weights that matter are those that the checkpoint was scored with.
+            checkpoint["state_dict"].update({f"model.{key}": value for key, value in state["averaged"].items()})
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """What training tells the model besides weights. Spawned processes hand back only their state dict."""
+        return {"class_names": self.model.class_names, "imgsz": self.model.imgsz}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        self.model.class_names, self.model.imgsz = state["class_names"], state["imgsz"]
+
+    def _as_input(self, images: Tensor | Sequence[Tensor]) -> Tensor:
+        if not isinstance(images, Tensor):
+            if len({image.shape for image in images}) > 1:
+                raise UserError("The pictures in a batch must have one size. Resize or pad them in the DataLoader.")
+            images = torch.stack(list(images))
+        return as_network_input(images, next(self.model.parameters()).dtype)

@@ -1,0 +1,37 @@
+"""Keeping a run's weights."""
+
+from pathlib import Path
+from typing import cast
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from yolomods.errors import UserError
+from yolomods.training.module import DetectionModule
+
+
+class SaveWeights(Checkpoint):
+    """Writes the averaged model to `last.safetensors`, to `best.safetensors` by mAP50-95, and, if `every` is set,
+    to `epoch-0010.safetensors` and so on. Refuses a folder that holds another run's weights.
+    """
+
+    def __init__(self, folder: str | Path, every: int = 0) -> None:
+        if every < 0:
+            raise UserError(f"Weights cannot be kept every {every} epochs.")
+        self.folder, self.every = Path(folder), every
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None and any(self.folder.glob("*.safetensors")):
+            raise UserError(f"{self.folder} already holds weights, and nothing is overwritten. Choose another folder.")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = cast(DetectionModule, pl_module)
+        epoch = trainer.current_epoch + 1
+        names = ["last"]
+        if module.best_map >= 0 and module.best_epoch == trainer.current_epoch:
+            names.append("best")
+        if self.every and epoch % self.every == 0:
+            names.append(f"epoch-{epoch:04d}")
+        if trainer.is_global_zero:
+            for name in names:
+                module.averaged_model.save(self.folder / f"{name}.safetensors")
