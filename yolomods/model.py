@@ -1,5 +1,6 @@
 """The detector: a network with its classes, and what can be done with it."""
 
+import copy
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from yolomods.data.images import Picture
 from yolomods.errors import UserError, listed
 from yolomods.heads import HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
+from yolomods.layers.folding import fold_layers
 from yolomods.networks.network import Network
 from yolomods.precision import as_network_input
 from yolomods.spec import Graph
@@ -43,6 +45,7 @@ class Detector(Network):
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         self.origin = dict(origin or {})
         self.imgsz: int | None = None
+        self.is_fused = False
 
     @property
     def label_names(self) -> list[str]:
@@ -107,8 +110,18 @@ class Detector(Network):
             results.append(select(found, slice(max_det)))
         return results
 
+    def fused(self) -> "Detector":
+        """A copy for inference, with every exact folding applied. It cannot be trained or saved."""
+        model = copy.deepcopy(self)
+        if not model.is_fused:
+            fold_layers(model)
+        model.is_fused = True
+        return model.eval()
+
     def save(self, path: str | Path) -> None:
         """Write a safetensors file from which `load_model` rebuilds this model. Atomic, and safe on every rank."""
+        if self.is_fused:
+            raise UserError("A fused model is not saved. Save the original, and call fused() after loading it.")
         self.require_finite("The model was not saved")
         tensors = self.nodes.state_dict()
         stored = StoredModel(self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors)
@@ -152,6 +165,8 @@ class Detector(Network):
                 "Build it with class_names=data.class_names or num_classes=data.num_classes."
             )
         if class_names is not None:
+            if self.class_names not in (None, list(class_names)):
+                warnings.warn(f"The model's classes now take the data's names: {listed(class_names)}.", stacklevel=2)
             self.class_names = list(class_names)
 
     def require_finite(self, consequence: str) -> None:

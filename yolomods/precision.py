@@ -14,7 +14,8 @@ def no_autocast(device: torch.device) -> torch.autocast:
 
 
 def autocasts_to_float16(device: torch.device) -> bool:
-    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.float16
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return enabled and torch.get_autocast_dtype(device.type) == torch.float16
 
 
 def as_network_input(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -96,7 +96,7 @@ def _flatten(targets: Targets, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if ((flat_labels < 0) | (flat_labels >= classes)).any():
         low, high = int(flat_labels.min()), int(flat_labels.max())
         raise UserError(f"Labels must run from 0 to {classes - 1} for this model, but run from {low} to {high}.")
-    if not (flat_boxes[:, 2:] >= flat_boxes[:, :2]).all():
+    if not (flat_boxes.isfinite().all() and (flat_boxes[:, 2:] >= flat_boxes[:, :2]).all()):
         raise UserError("Boxes must be finite (x1, y1, x2, y2) pixels, with x1 <= x2 and y1 <= y2.")
     return torch.repeat_interleave(torch.tensor(counts)).to(scores.device), flat_boxes, flat_labels
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from yolomods.layers.folding import fold_norm
 from yolomods.layers.parts import batch_norm
 from yolomods.registry import register_layer
 
@@ -31,3 +32,7 @@ class Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.norm(self.conv(x)))
+
+    def fold(self) -> None:
+        fold_norm(self.conv, self.norm)
+        self.norm = nn.Identity()

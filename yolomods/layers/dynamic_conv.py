@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from yolomods.errors import UserError
+from yolomods.layers.folding import norm_as_affine
 from yolomods.layers.parts import batch_norm
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
@@ -28,6 +30,8 @@ class DynamicConv(nn.Module):
         temperature: float = 1.0,
     ) -> None:
         super().__init__()
+        if kernels < 1 or temperature <= 0:
+            raise UserError("DynamicConv needs 1 or more kernels, and a temperature above 0.")
         self.stride, self.temperature = stride, temperature
         hidden = max(in_channels // 4, kernels)
         self.router = nn.Sequential(nn.Linear(in_channels, hidden), nn.ReLU(), nn.Linear(hidden, kernels))
@@ -39,11 +43,29 @@ class DynamicConv(nn.Module):
         self.norm: nn.Module = batch_norm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        batch = x.shape[0]
         shares = (at_least_float32(self.router(x.mean((2, 3)))) / self.temperature).softmax(1).to(self.weight.dtype)
-        weight = (shares @ self.weight.reshape(len(self.bias), -1)).reshape(-1, *self.weight.shape[1:])
-        # One convolution group per picture.
-        merged = x.reshape(1, -1, *x.shape[2:])
-        y = F.conv2d(merged, weight, (shares @ self.bias).flatten(), self.stride, weight.shape[3] // 2, groups=batch)
-        y = y.reshape(batch, -1, *y.shape[2:]).contiguous(memory_format=torch.channels_last)
-        return F.silu(self.norm(y))
+        # Mixed with the channels last, which is how they lie in training.
+        stacked = self.weight.permute(0, 2, 3, 1)
+        weights = (shares @ stacked.reshape(len(self.bias), -1)).view(len(x), -1, *stacked.shape[1:])
+        convolve = _convolve_in_turn if x.is_cpu else _convolve_as_groups
+        return F.silu(self.norm(convolve(x, weights.permute(0, 1, 4, 2, 3), shares @ self.bias, self.stride)))
+
+    def fold(self) -> None:
+        """The shares sum to 1, so the batch norm folds into every kernel."""
+        scale, shift = norm_as_affine(self.norm)
+        self.weight.mul_(scale.repeat(len(self.bias)).view(-1, 1, 1, 1))
+        self.bias.mul_(scale).add_(shift)
+        self.norm = nn.Identity()
+
+
+def _convolve_in_turn(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:
+    """One picture at a time. On a CPU, that beats copying the batch into the channels and back."""
+    pictures = zip(x.split(1), weights, biases, strict=True)
+    return torch.cat([F.conv2d(one, weight, bias, stride, weight.shape[3] // 2) for one, weight, bias in pictures])
+
+
+def _convolve_as_groups(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:
+    """One convolution, with a group for each picture."""
+    merged = x.reshape(1, -1, *x.shape[2:])
+    y = F.conv2d(merged, weights.flatten(0, 1), biases.flatten(), stride, weights.shape[4] // 2, groups=len(x))
+    return y.reshape(len(x), -1, *y.shape[2:])

@@ -1,5 +1,6 @@
 """Half a dense convolution, half a depthwise one."""
 
+import torch
 from torch import Tensor, nn
 
 from yolomods.errors import UserError
@@ -24,7 +25,14 @@ class GSConv(nn.Module):
         half = out_channels // 2
         self.dense = Conv(in_channels, half, kernel_size, stride, activation=activation)
         self.depthwise = Conv(half, half, kernel_size=5, groups=half, activation=activation)
+        self.woven = True
 
     def forward(self, x: Tensor) -> Tensor:
         u = self.dense(x)
-        return weave(u, self.depthwise(u))
+        return weave(u, self.depthwise(u)) if self.woven else torch.cat((u, self.depthwise(u)), 1)
+
+    def unweave(self) -> list[int]:
+        """Concatenate from now on. Returns, for each new output channel, the old one that it holds."""
+        self.woven = False
+        width = 2 * self.dense.conv.out_channels
+        return [*range(0, width, 2), *range(1, width, 2)]

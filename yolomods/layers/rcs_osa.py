@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from yolomods.layers.folding import set_kernel
 from yolomods.layers.parts import weave
 from yolomods.layers.rep import Rep
 from yolomods.layers.se import SE
@@ -37,8 +38,18 @@ class RCSOSA(nn.Module):
         self.first, self.second = (nn.Sequential(*(RCSUnit(hidden) for _ in range(repeats // 2))) for _ in range(2))
         self.exit = Rep(3 * hidden, out_channels)
         self.gate = SE(out_channels, reduction=8, bias=True)
+        self.collapsed = False
 
     def forward(self, x: Tensor) -> Tensor:
         u = self.entry(x)
+        if self.collapsed:
+            return self.gate(self.exit(u))
         v = self.first(u)
         return self.gate(self.exit(torch.cat((u, v, self.second(v)), 1)))
+
+    def fold(self) -> None:
+        """With no units, u = v = w, so the last kernel's three slices can be summed."""
+        if not self.first:
+            conv = self.exit.wide.conv
+            set_kernel(conv, conv.weight.unflatten(1, (3, -1)).sum(1))
+            self.collapsed = True

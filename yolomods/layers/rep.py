@@ -1,9 +1,11 @@
 """The re-parameterisable convolution inside RCS-OSA."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yolomods.layers.conv import Conv
+from yolomods.layers.folding import norm_as_affine, set_kernel
 from yolomods.layers.parts import batch_norm
 from yolomods.registry import register_layer
 
@@ -18,9 +20,23 @@ class Rep(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.wide = Conv(in_channels, out_channels, kernel_size=3, activation=False)
-        self.point = Conv(in_channels, out_channels, activation=False)
+        self.point: Conv | None = Conv(in_channels, out_channels, activation=False)
         self.identity = batch_norm(out_channels) if in_channels == out_channels else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.wide(x) + self.point(x)
-        return F.silu(y if self.identity is None else y + self.identity(x))
+        y = self.wide(x)
+        for branch in (self.point, self.identity):
+            if branch is not None:
+                y = y + branch(x)
+        return F.silu(y)
+
+    def fold(self) -> None:
+        """Add the other branches to the centre of the 3x3 kernel."""
+        assert self.point is not None
+        centre = self.point.conv.weight
+        bias = self.wide.get_parameter("conv.bias") + self.point.get_parameter("conv.bias")
+        if self.identity is not None:
+            scale, shift = norm_as_affine(self.identity)
+            centre, bias = centre + torch.diag(scale)[:, :, None, None], bias + shift
+        set_kernel(self.wide.conv, self.wide.conv.weight + F.pad(centre, (1, 1, 1, 1)), bias)
+        self.point = self.identity = None

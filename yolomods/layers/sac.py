@@ -33,9 +33,12 @@ class SAC(nn.Module):
         self.switch = _constant_conv(in_channels, 1, 1.0)
         self.context_after = _constant_conv(out_channels, out_channels, 0.0)
         self.norm = batch_norm(out_channels)
+        self.standardised = False
 
     def kernels(self) -> tuple[Tensor, Tensor]:
         """The plain and the dilated convolution's kernels."""
+        if self.standardised:
+            return self.weight, self.delta
         weight = at_least_float32(self.weight)
         variance, mean = torch.var_mean(weight, (1, 2, 3), keepdim=True)
         # Epsilon inside the root keeps the gradient finite for a constant kernel.
@@ -52,6 +55,11 @@ class SAC(nn.Module):
         far = F.conv2d(z, far_kernel, padding=DILATION * padding, dilation=DILATION)
         y = near * switch + far * (1 - switch)
         return F.silu(self.norm(y + self.context_after(spatial_mean(y))))
+
+    def fold(self) -> None:
+        """Keep the two finished kernels, in `weight` and `delta`."""
+        self.weight, self.delta = (nn.Parameter(kernel) for kernel in self.kernels())
+        self.standardised = True
 
 
 def _constant_conv(in_channels: int, out_channels: int, value: float) -> nn.Conv2d:

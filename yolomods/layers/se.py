@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from yolomods.errors import UserError
 from yolomods.layers.parts import reduced, spatial_mean
 from yolomods.registry import register_layer
 
@@ -15,6 +16,8 @@ class SE(nn.Module):
 
     def __init__(self, in_channels: int, branches: int = 1, reduction: int = 16, bias: bool = False) -> None:
         super().__init__()
+        if branches < 1:
+            raise UserError(f"SE needs 1 or more branches, not {branches}.")
         hidden = branches * reduced(in_channels, reduction)
         self.squeeze = nn.Conv2d(in_channels, hidden, 1, bias=bias)
         self.excite = nn.Conv2d(hidden, in_channels, 1, bias=bias)

@@ -1,12 +1,14 @@
 """Scale sequence feature fusion."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yolomods.layers.conv import Conv
+from yolomods.layers.folding import fold_norm
 from yolomods.layers.parts import NORM_EPS, NORM_MOMENTUM, Style, is_lean
 from yolomods.registry import register_layer
 
@@ -28,11 +30,23 @@ class SSFF(nn.Module):
         )
         # Holds the 3-D kernel at rank 4, because `.to(memory_format=channels_last)` refuses rank 5.
         self.mix = nn.Conv2d(width, width, 1)
-        self.norm: nn.Module = nn.BatchNorm3d(width, eps=NORM_EPS, momentum=NORM_MOMENTUM)
+        self.norm: nn.Module | None = nn.BatchNorm3d(width, eps=NORM_EPS, momentum=NORM_MOMENTUM)
         self.activation = nn.LeakyReLU(0.1) if lean else nn.SiLU()
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         levels = [project(level) for project, level in zip(self.projections, maps, strict=True)]
+        if self.norm is None:
+            return self._fuse_in_two_dimensions(levels)
         stack = torch.stack([F.interpolate(level, size=maps[0].shape[2:]) for level in levels], 2)
         mixed = F.conv3d(stack, self.mix.weight.unsqueeze(2), self.mix.bias)
         return self.activation(self.norm(mixed)).amax(2)
+
+    def fold(self) -> None:
+        assert self.norm is not None
+        fold_norm(self.mix, self.norm)
+        self.norm = None
+
+    def _fuse_in_two_dimensions(self, levels: Sequence[Tensor]) -> Tensor:
+        """A pointwise map commutes with nearest enlargement, so each level is mixed at its own size."""
+        finest, *coarser = (self.activation(self.mix(level)) for level in levels)
+        return reduce(torch.maximum, (F.interpolate(level, size=finest.shape[2:]) for level in coarser), finest)

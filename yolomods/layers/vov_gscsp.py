@@ -1,9 +1,12 @@
 """The slim neck's block."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from yolomods.layers.conv import Conv
+from yolomods.layers.folding import set_kernel
 from yolomods.layers.gsconv import GSConv
 from yolomods.layers.parts import LayerFactory
 from yolomods.registry import register_layer
@@ -21,6 +24,18 @@ class GSBottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.attention(self.second(self.first(x))) + self.shortcut(x)
+
+    def unweave(self, input_order: list[int]) -> list[int]:
+        """Drop the weaves of a folded bottleneck whose input comes in this order, and return its output's order."""
+        _read_in_order(self.first.dense, input_order)
+        _read_in_order(self.shortcut, input_order)
+        _read_in_order(self.second.dense, self.first.unweave())
+        if not isinstance(self.attention, nn.Identity):
+            # An attention layer may depend on the order of its channels.
+            return sorted(input_order)
+        order = self.second.unweave()
+        set_kernel(self.shortcut.conv, *(tensor[order] for tensor in self.shortcut.conv.parameters()))
+        return order
 
 
 @register_layer("vov-gscsp")
@@ -43,3 +58,15 @@ class VoVGSCSP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.exit(torch.cat((self.bypass(x), self.blocks(self.entry(x))), 1))
+
+    def fold(self) -> None:
+        """Replace the weaves by concatenation, and reorder the kernels that read them."""
+        hidden = self.entry.conv.out_channels
+        order = list(range(hidden))
+        for block in self.blocks:
+            order = cast(GSBottleneck, block).unweave(order)
+        _read_in_order(self.exit, [*range(hidden), *(hidden + channel for channel in order)])
+
+
+def _read_in_order(layer: Conv, order: list[int]) -> None:
+    set_kernel(layer.conv, layer.conv.weight[:, order])

@@ -70,6 +70,8 @@ class DetectionModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if stage == "fit" and self.model.is_fused:
+            raise UserError("A fused model has no batch norms left to train. Train the original.")
         self._class_order: list[int] | None = None
         if isinstance(data, DetectionDataModule):
             self.model.check_size(data.imgsz)

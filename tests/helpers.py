@@ -1,0 +1,57 @@
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from yolomods import Detector
+from yolomods.spec import node
+
+PRESETS = ["rss-yolov8n", "rss-lean-yolov8n", "potato-yolov8n"]
+# The published counts include the head's 16 fixed bin values, which are not parameters here.
+BIN_CONSTANTS = 16
+
+
+def count(module):
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+@torch.no_grad()
+def randomised(module, seed=0):
+    """Fresh statistics and zero-initialised weights hide mistakes, so disturb them all."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+    for part in module.modules():
+        if isinstance(part, _BatchNorm):
+            part.running_mean.normal_(0, 0.3, generator=generator)
+            part.running_var.uniform_(0.5, 2, generator=generator)
+    return module.eval()
+
+
+def calibrated(model, size=96):
+    """Give a fresh model statistics that fit, so that its output depends on its input."""
+    for part in model.modules():
+        if isinstance(part, _BatchNorm):
+            part.momentum = None
+    with torch.no_grad():
+        model.train()(torch.rand(4, 3, size, size, generator=torch.Generator().manual_seed(0)))
+    return model.eval()
+
+
+def tiny_model(num_classes=3, seed=0, class_names=None):
+    """A detector that trains in moments."""
+    graph = (
+        node("stem", "conv", "image", out_channels=8, kernel_size=5, stride=4),
+        node("p3", "conv", "stem", out_channels=16, kernel_size=3, stride=2),
+        node("p4", "conv", "p3", out_channels=16, kernel_size=3, stride=2),
+        node("head", "detect", "p3", "p4", bins=8),
+    )
+    return Detector(graph, num_classes, class_names, {"model": "tiny"}, seed)
+
+
+def target(boxes, labels):
+    return {"boxes": torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4), "labels": torch.tensor(labels).long()}
+
+
+def same_weights(a: nn.Module, b: nn.Module):
+    first, second = a.state_dict(), b.state_dict()
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)

@@ -1,0 +1,168 @@
+"""Graphs, mods and the runner."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import PRESETS, calibrated, randomised, same_weights, target
+from torch import nn
+
+from yolomods import Detector, UserError, build_model, register_layer
+from yolomods.networks.mods import MODS
+from yolomods.networks.presets import preset_graph
+from yolomods.spec import find, insert_after, node, parse_call
+
+
+@register_layer("test-two-levels")
+class TwoLevels(nn.Module):
+    def __init__(self, in_channels):
+        super().__init__()
+        self.fine, self.coarse = nn.Conv2d(in_channels, 5, 4, 4), nn.Conv2d(in_channels, 7, 16, 16)
+
+    def forward(self, x):
+        return self.fine(x), self.coarse(x)
+
+
+def every_parameter_learns(model, targets):
+    model.zero_grad()
+    model.loss(model(torch.rand(len(targets), 3, 96, 128)), targets).total.backward()
+    return all(each.grad is not None and each.grad.isfinite().all() for each in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["yolov8n", *PRESETS])
+def test_a_preset_learns_from_pictures_with_and_without_objects(name):
+    model = build_model(name, 3).to(memory_format=torch.channels_last)
+    assert every_parameter_learns(model, [target([[10, 10, 70, 60]], [2]), target([], [])])
+    assert every_parameter_learns(model, [target([], [])])
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_fused_preset_gives_the_same_output(name):
+    model, images = calibrated(randomised(build_model(name, 3))).double(), torch.rand(2, 3, 96, 128).double()
+    fused = model.fused().fused()
+    for expected, found in zip(model(images), fused(images), strict=True):
+        torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
+    assert not model.is_fused
+    with pytest.raises(UserError, match="Save the original"):
+        fused.save("fused.safetensors")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_mods_mix_in_any_order_and_each_has_an_effect(seed):
+    rng = random.Random(seed)
+    mods = rng.sample(["tfe", "ssff", "sdi", "dynamic-conv", "slim-neck", "gsconv", "ema"], 5)
+    mods += [rng.choice(["sac", "rcs-osa"]), rng.choice(["se", "dat", "cbam", "eca"])]
+    graph = preset_graph("yolov8n", mods)
+    assert graph == preset_graph("yolov8n", rng.sample(mods, len(mods)))
+    assert all(graph != preset_graph("yolov8n", [other for other in mods if other != mod]) for mod in mods)
+    assert every_parameter_learns(Detector(graph, 2), [target([[10, 10, 70, 60]], [1])] * 2)
+
+
+@pytest.mark.parametrize("mod", list(MODS))
+def test_a_mod_alone_leaves_no_node_unread(mod):
+    model = build_model("yolov8n", 2, mods=[mod])
+    assert {source for each in model.graph for source in each.inputs} == set(model.shapes)
+
+
+def test_paper_a_is_wired_as_specified():
+    graph = preset_graph("rss-yolov8n")
+    assert {name: find(graph, name).inputs for name in ("td4_fuse", "p3_fuse", "p4_down", "p4_fuse", "p5_fuse")} == {
+        "td4_fuse": ("td4_fine", "c4", "td4_coarse"),
+        "p3_fuse": ("p3_fine", "c3", "p3_coarse"),
+        "p4_down": ("p3",),
+        "p4_fuse": ("p4_down", "p3_coarse"),
+        "p5_fuse": ("p5_down", "td4_coarse"),
+    }
+    assert [each.inputs for each in graph[-3:]] == [("c3", "c4", "c5"), ("p3", "ssff"), ("cpam", "p4", "p5")]
+
+
+def test_paper_b_passes_its_attention_on():
+    graph = preset_graph("potato-yolov8n")
+    assert [find(graph, name).inputs for name in ("p4_down", "p5_down")] == [("p3_ema",), ("p4_ema",)]
+    assert graph[-1].inputs == ("p3_ema", "p4_ema", "p5_ema")
+
+
+def test_widths_and_strides_are_inferred_even_for_several_outputs():
+    model = Detector((node("body", "test-two-levels", "image"), node("head", "detect", "body:0", "body:1")), 2)
+    assert model.shapes == {"image": (3, 1), "body:0": (5, 4), "body:1": (7, 16)}
+    assert model(torch.rand(2, 3, 32, 48)).class_logits.shape == (2, 8 * 12 + 2 * 3, 2)
+
+
+def test_initial_weights_depend_only_on_the_seed_and_the_name():
+    state = torch.get_rng_state()
+    plain, changed = build_model("yolov8n", 2, seed=3), build_model("yolov8n", 2, mods=["ema", "sac"], seed=3)
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(same_weights(plain.nodes[name], changed.nodes[name]) for name in ("stem", "sppf", "p5", "head"))
+    assert not same_weights(plain.nodes["stem"], build_model("yolov8n", 2, seed=4).nodes["stem"])
+
+
+def test_the_default_seed_follows_torch():
+    torch.manual_seed(1)
+    first, second = build_model("yolov8n", 2), build_model("yolov8n", 2)
+    torch.manual_seed(1)
+    assert same_weights(first, build_model("yolov8n", 2)) and not same_weights(first, second)
+
+
+def test_large_products_survive_float16():
+    graph = (
+        node("stem", "conv", "image", out_channels=4, stride=8),
+        node("fuse", "sdi", "stem", "stem", style="lean"),
+        node("p3", "conv", "fuse", out_channels=4),
+        node("head", "detect", "p3"),
+    )
+    model = Detector(insert_after(graph, "fuse", "gate", "eca"), 1)
+    for conv in model.nodes["fuse"].convs:
+        nn.init.constant_(conv.bias, 600)
+    with torch.autocast("cpu", torch.float16):
+        raw = model(torch.rand(2, 3, 32, 32))
+    assert raw.class_logits.dtype == torch.float16 and raw.class_logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "yolov8nn"}, "Did you mean 'yolov8n'"),
+        ({"mods": ["tef"]}, "Did you mean 'tfe'"),
+        ({"mods": ["se", "cbam"]}, "'se' and 'cbam'"),
+        ({"mods": ["sac", "rcs-osa"]}, "'rcs-osa' and 'sac'"),
+        ({"name": "potato-yolov8n", "mods": ["ema"]}, "twice"),
+        ({"mods": ["ema(group=8)"]}, "Did you mean 'groups'"),
+        ({"mods": ["sac(rate=2)"]}, "takes no arguments"),
+        ({"mods": ["ema(groups=7)"]}, "node 'p3_ema'"),
+        ({"mods": ["se(branches=0)"]}, "branches"),
+        ({"num_classes": 0}, "from 1"),
+        ({"class_names": ["a"]}, "1 class names"),
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(UserError, match=message):
+        build_model(**{"name": "yolov8n", "num_classes": 2, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "message"),
+    [
+        ("yolov8n", torch.zeros(1, 3, 64, 100), "nearest is 96"),
+        ("potato-yolov8n", torch.zeros(1, 3, 64, 128), "at least 96"),
+        ("yolov8n", torch.zeros(1, 3, 64, 64, dtype=torch.uint8), "floats in"),
+    ],
+)
+def test_impossible_input_is_refused(name, images, message):
+    with pytest.raises(UserError, match=message):
+        build_model(name, 2)(images)
+
+
+def test_calls_are_read_as_data():
+    assert parse_call(" slim-neck ") == ("slim-neck", {})
+    assert parse_call("a(b=1e-3, c=lean, d='x y', e=false)") == ("a", {"b": 0.001, "c": "lean", "d": "x y", "e": False})
+    for text in ("a(1)", "a(b=print(1))", "a(b=1)(c=2)", "a(b=1", "a(b=1, b=2)", "", "a b"):
+        with pytest.raises(UserError, match="Cannot read"):
+            parse_call(text)
+
+
+def test_building_a_model_loads_no_heavy_library():
+    code = "import sys, yolomods; yolomods.build_model('rss-yolov8n', 7); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded and not {"lightning", "pycocotools", "matplotlib", "cv2"} & set(loaded)

@@ -1,0 +1,38 @@
+"""Exact simplifications for inference. A layer takes part by defining `fold()`, which changes it in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.precision import at_least_float32
+
+
+@torch.no_grad()
+def fold_layers(module: nn.Module) -> None:
+    """Fold a module in place, innermost layers first. Do it once, after training."""
+    for child in module.children():
+        fold_layers(child)
+    fold = getattr(module, "fold", None)
+    if callable(fold) and not isinstance(fold, nn.Module):
+        fold()
+
+
+def norm_as_affine(norm: Any) -> tuple[Tensor, Tensor]:
+    """A batch norm in evaluation mode as a scale and a shift per channel."""
+    scale = at_least_float32(norm.weight) * torch.rsqrt(at_least_float32(norm.running_var) + norm.eps)
+    return scale, norm.bias - scale * norm.running_mean
+
+
+def fold_norm(conv: nn.Conv2d, norm: nn.Module) -> None:
+    """Make a convolution do the work of the batch norm that follows it."""
+    scale, shift = norm_as_affine(norm)
+    set_kernel(conv, conv.weight * scale.view(-1, 1, 1, 1), shift if conv.bias is None else shift + scale * conv.bias)
+
+
+def set_kernel(conv: nn.Conv2d, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Replace a convolution's weight and, if one is given, its bias."""
+    dtype = conv.weight.dtype
+    conv.weight, conv.in_channels = nn.Parameter(weight.to(dtype)), weight.shape[1] * conv.groups
+    if bias is not None:
+        conv.bias = nn.Parameter(bias.to(dtype))
