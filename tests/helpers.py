@@ -1,4 +1,5 @@
 import torch
+from lightning import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -55,3 +56,8 @@ def target(boxes, labels):
 def same_weights(a: nn.Module, b: nn.Module):
     first, second = a.state_dict(), b.state_dict()
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def quiet_trainer(**options):
+    defaults = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return Trainer(**{**defaults, "enable_checkpointing": "callbacks" in options, **options})

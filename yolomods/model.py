@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -94,7 +94,7 @@ class Detector(Network):
         if isinstance(pictures, str | Path | Image.Image | Tensor) or (
             isinstance(pictures, np.ndarray) and pictures.ndim != 4
         ):
-            pictures = [pictures]
+            pictures = [cast(Picture, pictures)]
         imgsz = self.size_or_default(imgsz)
         if not (0 <= conf <= 1 and 0 <= iou <= 1):
             raise UserError(f"conf and iou must be from 0 to 1, not {conf} and {iou}.")

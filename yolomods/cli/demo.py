@@ -1,11 +1,14 @@
 """`yolomods demo`."""
 
 from pathlib import Path
+from typing import Any
 
 from yolomods.cli.predict import predict
 from yolomods.cli.train import train
 from yolomods.data.shapes import generate_shapes
+from yolomods.errors import UserError
 from yolomods.files import OutputFolder
+from yolomods.hardware import set_threads
 
 PICTURES = {
     "labels_and_predictions.jpg": "predictions beside their labels",
@@ -27,13 +30,14 @@ def demo(*, out: str | Path | None = None, epochs: int = 10, threads: int | None
     Returns:
         That folder.
     """
+    if epochs < 1:
+        raise UserError(f"--epochs must be at least 1, not {epochs}.")
+    set_threads(threads)
     folder = OutputFolder.of(out, "demo").claim()
     data = generate_shapes(folder / "data", train=320, val=48)
     # So short a run needs a step for every batch.
-    settings = {"accumulate": 1, "warmup_epochs": 1, "close_mosaic": 3, "val_every": 2}
-    run = train(
-        data, epochs=epochs, imgsz=96, optimizer="adamw", lr=0.003, threads=threads, out=folder / "train", **settings
-    )
+    settings: dict[str, Any] = {"accumulate": 1, "warmup_epochs": 1, "close_mosaic": 3, "val_every": 2}
+    run = train(data, epochs=epochs, imgsz=96, optimizer="adamw", lr=0.003, out=folder / "train", **settings)
     drawn = predict(run / "best.safetensors", data / "val" / "images", out=folder / "predict")
     print("\nPictures to look at:")
     for name, subject in PICTURES.items():

@@ -36,7 +36,8 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
     for picture in pictures:
         by_name[picture.name].append(picture)
 
-    splits, sources = {}, {}
+    splits = {}
+    sources: dict[str, Path] = {}
     for file, document in documents.items():
         name = first_split(re.split(r"[\W_]+", file.stem)) or folder_split(file, root)
         name = name or (UNSPLIT if len(documents) == 1 else file.stem)

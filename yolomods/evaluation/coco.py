@@ -46,7 +46,7 @@ def score_detections(
     precision = run.eval["precision"][..., 0]
     confidence, at_best = _best_operating_point(run, counts[present])
     classes = [ClassScores(name, 0) for name in class_names]
-    for column, label in enumerate(present):
+    for column, label in enumerate(present.tolist()):
         ap, ap50 = float(precision[:, :, column, 0].mean()), float(precision[0, :, column, 0].mean())
         classes[label] = ClassScores(class_names[label], int(counts[label]), ap, ap50, *at_best[:, column].tolist())
     curves = np.full((len(class_names), precision.shape[1]), np.nan)

@@ -32,7 +32,7 @@ def confusion_matrix(
                 counts[labels[available.argmax()], predicted] += 1
             elif not _lies_in(found["boxes"][index].numpy(), truth.boxes[truth.ignored & (truth.labels == predicted)]):
                 counts[-1, predicted] += 1
-        np.add.at(counts, (labels[free], -1), 1)
+        counts[:-1, -1] += np.bincount(labels[free], minlength=num_classes)
     return counts
 
 

@@ -25,7 +25,7 @@ class EpochProgress(TQDMProgressBar):
     def get_metrics(
         self, trainer: Trainer, pl_module: LightningModule
     ) -> dict[str, int | str | float | dict[str, float]]:
-        return {}
+        return {"loss": trainer.progress_bar_metrics.get("train/loss", "")}
 
     def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
         super().on_train_epoch_start(trainer)

@@ -109,8 +109,8 @@ class DetectionDataModule(LightningDataModule):
         sampler = EpochSampler(samples, processes, rank, seed=self.seed << 24)
         loader = self._loader(samples, sampler)
         if trainer:
-            # On resuming, workers start before Lightning sets the epoch, and `current_epoch` is one behind.
-            sampler.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
+            # On resuming, workers start before Lightning has restored its count of epochs.
+            sampler.set_epoch(max(getattr(module, "resumed_epoch", 0), trainer.current_epoch))
             samples.mosaic_until = planned_epochs(trainer, recipe, len(loader), self.batch_size) - recipe.close_mosaic
         return loader
 

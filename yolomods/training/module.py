@@ -31,8 +31,9 @@ Batch = tuple[Tensor | Sequence[Tensor], Targets]
 class DetectionModule(LightningModule):
     """Trains a detector by a recipe, under a stock `Trainer`. Keyword arguments change the recipe's settings.
 
-    Logs `train/box`, `train/cls`, `train/dfl` and `lr`, and `val/map`, `val/map50`, `val/precision`, `val/recall`
-    and `val/f1` for the averaged weights. After `fit`, `model` holds those weights, the class names and the size.
+    Logs `train/loss` by step; `train/box`, `train/cls`, `train/dfl` and `lr` by epoch; and `val/map`, `val/map50`,
+    `val/precision`, `val/recall` and `val/f1` for the averaged weights.
+    After `fit`, `model` holds those weights, the class names and the size.
     """
 
     plan: Plan
@@ -48,6 +49,7 @@ class DetectionModule(LightningModule):
         # Not a submodule: DDP would copy its buffers at every step, and `train()` would reach it.
         self._average: WeightAverage[Detector] | None = None
         self._resumed: Mapping[str, Any] | None = None
+        self.resumed_epoch = 0
         self._pending_batches = 0
 
     @property
@@ -80,7 +82,7 @@ class DetectionModule(LightningModule):
                 self.model.adopt_classes(data.num_classes, data.class_names)
             else:
                 self._class_order = self.model.class_order(data.num_classes, data.class_names)
-        self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model.to(memory_format=torch.channels_last)
 
     def configure_optimizers(self) -> list[optim.Optimizer]:
         self.trainer.fit_loop.setup_data()
@@ -137,7 +139,8 @@ class DetectionModule(LightningModule):
         if steps:
             self._step()
         parts = {f"train/{name}": value.detach() for name, value in losses._asdict().items() if name != "total"}
-        self.log_dict(parts, prog_bar=True, on_step=False, on_epoch=True, batch_size=len(targets), sync_dist=True)
+        self.log_dict(parts, on_step=False, on_epoch=True, batch_size=len(targets), sync_dist=True)
+        self.log("train/loss", losses.total.detach() / len(targets), prog_bar=True)
         rate = self.plan.rate(self.current_epoch, index)
         self.log("lr", rate, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         return losses.total.detach()
@@ -158,8 +161,7 @@ class DetectionModule(LightningModule):
             torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm)
 
     def on_train_epoch_end(self) -> None:
-        if self._average:
-            self._average.synchronize()
+        # Nothing collective here: the first process's progress bar has begun to reduce the logged losses.
         self.averaged_model.require_finite(f"Training diverged in epoch {self.current_epoch + 1}")
 
     def on_train_end(self) -> None:
@@ -175,7 +177,7 @@ class DetectionModule(LightningModule):
             self._resumed = None
 
     def teardown(self, stage: str) -> None:
-        self._average = None
+        self._average, self.resumed_epoch = None, 0
 
     def on_validation_epoch_start(self) -> None:
         if self._average:
@@ -210,8 +212,6 @@ class DetectionModule(LightningModule):
             self.trainer.should_stop = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._average:
-            self._average.synchronize()
         checkpoint[CHECKPOINT_KEY] = {
             "format_version": CHECKPOINT_VERSION,
             "averaged": self.averaged_model.state_dict(),
@@ -226,6 +226,7 @@ class DetectionModule(LightningModule):
             raise UserError("This checkpoint comes from a newer release of yolomods. Upgrade to read it.")
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
+            self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
             self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]
         else:
             # Outside training, the weights that matter are those that the checkpoint was scored with.

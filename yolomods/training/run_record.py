@@ -2,15 +2,17 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning import LightningModule, Trainer
 from PIL import Image
+from torch import Tensor
 
 from yolomods.evaluation.plots import plot_history
 from yolomods.files import OutputFolder, write_csv
 from yolomods.inference.drawing import contact_sheet, draw_boxes
 from yolomods.training.config import RunConfig
+from yolomods.training.module import DetectionModule
 from yolomods.training.save_weights import SaveWeights
 
 CHECKPOINT_FILE = "last.ckpt"
@@ -52,7 +54,8 @@ class RunRecord(SaveWeights):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.current_epoch == batch_idx == 0 and trainer.is_global_zero:
-            _draw_batch(*batch, pl_module.model.label_names).save(self.folder / "train_batch.jpg", quality=90)
+            names = cast(DetectionModule, pl_module).model.label_names
+            _draw_batch(batch[0], batch[1], names).save(self.folder / "train_batch.jpg", quality=90)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
@@ -75,7 +78,7 @@ class RunRecord(SaveWeights):
         self.history = state_dict["history"]
 
 
-def _draw_batch(images: Any, targets: list[dict[str, Any]], names: list[str]) -> Image.Image:
+def _draw_batch(images: Tensor, targets: list[dict[str, Any]], names: list[str]) -> Image.Image:
     side = max(images.shape[3], SMALLEST_PANEL)
     panels = [
         draw_boxes(

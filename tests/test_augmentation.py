@@ -1,0 +1,118 @@
+"""A box drawn into a picture is still where its label says, after any augmentation."""
+
+import colorsys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from yolomods import UserError
+from yolomods.data.augment import HSV, Brightness, GaussianNoise, Sample, build_augmentations
+from yolomods.data.dataset import Labelled, LabelledPicture, Notes, Split
+from yolomods.data.samples import TrainingSamples
+from yolomods.data.warp import warp
+
+SIZE = 128
+
+
+@pytest.fixture
+def split():
+    """Black pictures of several shapes, each with one rectangle in its label's colour channel."""
+    pictures = []
+    for label, (width, height) in enumerate([(256, 128), (96, 128), (64, 64)]):
+        x1, y1, x2, y2 = box = (width // 4, height // 4, width // 2, height * 5 // 8)
+        pixels = np.zeros((height, width, 3), np.uint8)
+        pixels[y1:y2, x1:x2, label] = 255
+        Image.fromarray(pixels).save(f"{label}.png")
+        pictures.append(LabelledPicture(Path(f"{label}.png"), (width, height), [Labelled(box, label, "")]))
+    return Split(pictures, Notes())
+
+
+def samples(split, *written, **options):
+    return TrainingSamples(split, SIZE, build_augmentations(written), **options)
+
+
+def coloured(pixels, label):
+    return pixels[..., label].astype(int) - pixels.min(2) > 127
+
+
+@pytest.mark.parametrize(
+    "written", [[], ["affine(scale=0.3)"], ["hflip", "vflip"], ["center-crop(p=1)"], ["rotation(p=1, degrees=180)"]]
+)
+def test_the_box_is_the_hull_of_the_object(split, written):
+    for key in np.ndindex(8, 3):
+        pixels, target = samples(split, *written)[key]
+        rows, columns = coloured(pixels, key[1]).nonzero()
+        hull = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        # Interpolation blunts a turned corner.
+        np.testing.assert_allclose(target["boxes"], [hull], atol=1.6 if "rotation" in str(written) else 0.6)
+        assert (target["labels"].tolist(), target["image_id"]) == ([key[1]], key[1])
+
+
+def test_mosaic_boxes_are_full_and_miss_only_slivers(split):
+    boxes = 0
+    for key in np.ndindex(20, 3):
+        pixels, target = samples(split, "mosaic", "affine", "hflip")[key]
+        remaining = np.stack([coloured(pixels, label) for label in range(3)])
+        for (x1, y1, x2, y2), label in zip(target["boxes"].round().int().tolist(), target["labels"], strict=True):
+            assert remaining[label, y1 + 1 : y2 - 1, x1 + 1 : x2 - 1].all()
+            remaining[label, max(y1 - 1, 0) : y2 + 1, max(x1 - 1, 0) : x2 + 1] = False
+            boxes += 1
+        assert not remaining[:, 25:-25, 25:-25].any()
+    assert boxes > 60
+
+
+def test_a_sample_depends_on_seed_epoch_and_index_alone(split):
+    def pixels(seed, *keys, **options):
+        made = samples(split, "mosaic", "affine", "hsv", "noise", seed=seed, **options)
+        return [made[key][0].tobytes() for key in keys][-1]
+
+    assert pixels(0, (1, 2)) == pixels(0, (0, 0), (1, 2), (1, 2), cache_bytes=10**6)
+    assert len({pixels(0, (1, 2)), pixels(1, (1, 2)), pixels(0, (2, 2)), pixels(0, (1, 1))}) == 4
+
+
+def test_the_mosaic_closes(split):
+    closing, plain = samples(split, "mosaic", mosaic_until=2), samples(split)
+    assert [np.array_equal(closing[epoch, 0][0], plain[epoch, 0][0]) for epoch in range(4)] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_ignored_objects_are_not_learnt(split):
+    split.objects.ignored[:] = True
+    assert samples(split, "mosaic", "affine")[0, 0][1]["boxes"].shape == (0, 4)
+
+
+def test_the_box_filter():
+    boxes = {"kept": [9, 9, 12, 12], "thin": [9, 9, 11, 50], "long": [0, 0, 310, 3], "cut": [-91, 0, 9, 50]}
+    boxes["cut, but enough"] = [-89, 0, 11, 50]
+    sample = Sample(np.zeros((320, 320, 3), np.uint8), np.array(list(boxes.values()), np.float32), np.arange(5))
+    assert warp(sample, np.eye(3), 320).labels.tolist() == [0, 4]
+
+
+def test_colour_changes_fill_their_stated_ranges():
+    rng, pixel = np.random.default_rng(0), np.array([[[60, 120, 90]]], np.uint8)
+    hue, saturation, value = colorsys.rgb_to_hsv(*pixel[0, 0] / 255)
+    changed = np.array([colorsys.rgb_to_hsv(*HSV(hue=0.1).apply(pixel, rng)[0, 0] / 255) for _ in range(500)])
+    np.testing.assert_allclose(changed.min(0), [hue - 0.1, saturation * 0.3, value * 0.6], atol=0.02)
+    np.testing.assert_allclose(changed.max(0), [hue + 0.1, saturation * 1.7, value * 1.4], atol=0.02)
+    greens = [Brightness().apply(pixel, rng)[0, 0, 1] for _ in range(500)]
+    assert (min(greens), max(greens)) == pytest.approx((84, 156), abs=1)
+    noisy = GaussianNoise(sigma=0.04).apply(np.full((99, 99, 3), 128, np.uint8), rng)
+    assert (noisy.mean(), noisy.std()) == pytest.approx((128, 10.2), abs=0.2)
+
+
+def test_a_repeated_name_adjusts_the_first():
+    assert build_augmentations(["hsv(hue=0.2)", "hsv(value=0)"]) == [HSV(hue=0.2, value=0)]
+
+
+@pytest.mark.parametrize(
+    ("written", "message"), [("rotate", "'rotation'"), ("noise(p=2)", "from 0 to 1"), ("hsv(hu=0)", "'hue'")]
+)
+def test_mistakes_are_named(written, message):
+    with pytest.raises(UserError, match=message):
+        build_augmentations([written])

@@ -1,0 +1,20 @@
+"""The examples run as written."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXPECTED = {
+    "build_model.py": "Before suppression: (2, 420, 4) (2, 420, 2)",
+    "one_layer.py": "The layer learns: True",
+    "trainer_script.py": "knows its classes: ['disc', 'square', 'triangle']",
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_example(name, shapes, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [name, str(shapes), "--epochs", "1", "--imgsz", "96"])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert EXPECTED[name] in capsys.readouterr().out

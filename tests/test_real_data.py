@@ -1,0 +1,89 @@
+"""Real data sets, and a checkpoint trained by Ultralytics with the figures that it gives there."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import target, tiny_model
+from PIL import Image
+
+from yolomods import load_model
+from yolomods.cli.train import train
+from yolomods.cli.val import val
+from yolomods.data.discover import read_dataset
+
+
+@pytest.fixture
+def expected(shared):
+    return json.loads((shared / "reference/expected.json").read_text())
+
+
+def unclipped_target(file, size):
+    boxes, labels = [], []
+    for row in file.read_text().splitlines():
+        label, x, y, width, height = map(float, row.split())
+        boxes.append([size * edge for edge in (x - width / 2, y - height / 2, x + width / 2, y + height / 2)])
+        labels.append(label)
+    return target(boxes, labels)
+
+
+def test_the_reference_boxes_scores_and_losses(shared, expected):
+    split = shared / "data/potato/valid"
+    pixels = np.stack([Image.open(split / "images" / name).convert("RGB") for name in expected["images"]])
+    images = torch.nn.functional.avg_pool2d(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, 2)
+    targets = [unclipped_target((split / "labels" / name).with_suffix(".txt"), 320) for name in expected["images"]]
+    model = load_model(shared / "reference/peer-yolov8n.pt").requires_grad_(False)
+
+    raw = model(images)
+    for boxes, scores, best in zip(*model.decode(raw), expected["best_anchor_per_image"], strict=True):
+        assert divmod(int(scores.argmax()), 5) == (best["anchor"], best["label"])
+        assert float(scores.max()) == pytest.approx(best["score"], rel=1e-3)
+        assert boxes[best["anchor"]].tolist() == pytest.approx(best["box"], rel=1e-3)
+    losses = {name: float(value) for name, value in model.loss(raw, targets)._asdict().items()}
+    assert losses == pytest.approx({**expected["loss_with_gains"], "total": expected["loss_sum_times_batch"]}, rel=1e-3)
+
+
+def test_the_reference_map_and_an_independent_scorer(shared, expected):
+    val(shared / "reference/peer-yolov8n.pt", shared / "data/potato", imgsz=256, out="val", device="cpu")
+    metrics = json.loads(Path("val/metrics.json").read_text())
+    ours = {name: metrics[name] for name in ("map", "map50")}
+    assert ours == pytest.approx(expected["valid_at_256_square_float32"], abs=0.005)
+    command = [sys.executable, shared / "tools/score.py", shared / "data/potato/valid", "val/predictions.json"]
+    assert ours == pytest.approx(json.loads(subprocess.check_output(command)), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "images", "boxes"),
+    [
+        ("potato", 5, {"train": 726, "val": 250}, 2554 + 961),
+        ("whitefly", 1, {"train": 121, "val": 39}, 6564 + 1988),
+        ("bccd", 3, {"train": 205, "val": 87, "test": 72}, 4888 - 2),
+        ("tiny-coco", 80, {"train": 16}, 197),
+        ("roboflow-coco", 2, {"train": 20}, 214),
+    ],
+)
+def test_the_published_counts(shared, name, classes, images, boxes):
+    dataset = read_dataset(shared / "data" / name)
+    assert dataset.num_classes == classes
+    assert {split: len(dataset.split(split)) for split in images} == images
+    assert sum(len(dataset.split(split).objects.labels) for split in images) == boxes
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "images", "cap"),
+    [
+        ("bccd", "val", 87, 100),
+        ("tiny-coco", "train", 16, 100),
+        ("roboflow-coco", "train", 20, 100),
+        ("whitefly", "val", 39, None),
+    ],
+)
+def test_each_format_trains_and_scores(shared, name, split, images, cap):
+    tiny_model().save("tiny.safetensors")
+    run = train(shared / "data" / name, weights="tiny.safetensors", epochs=1, imgsz=64, val_split=split)
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["images"] == images and (metrics["max_det"] == cap if cap else metrics["max_det"] >= 500)

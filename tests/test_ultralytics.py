@@ -1,0 +1,103 @@
+"""Ultralytics checkpoints, imitated from the description of their format."""
+
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import randomised, same_weights
+from torch import nn
+
+from yolomods import UserError, build_model, load_model
+
+
+def imitate(model, package):
+    """The model as the checkpoint's object tree, of classes that exist only while `package` is importable."""
+
+    def module(kind, **children):
+        if not hasattr(package, kind):
+            setattr(package, kind, type(kind, (nn.Module,), {"__module__": package.__name__}))
+        made = getattr(package, kind)()
+        for name, child in children.items():
+            setattr(made, name, child)
+        return made
+
+    def conv(ours):
+        return module("Conv", conv=ours.conv, bn=ours.norm, act=nn.SiLU())
+
+    def towers(ours):
+        return nn.ModuleList(nn.Sequential(conv(first), conv(second), last) for first, second, last in ours)
+
+    def c2f(ours):
+        blocks = nn.ModuleList(module("Bottleneck", cv1=conv(b.first), cv2=conv(b.second)) for b in ours.blocks)
+        return module("C2f", cv1=conv(ours.entry), cv2=conv(ours.exit), m=blocks)
+
+    bins = nn.Conv2d(16, 1, 1, bias=False)
+    bins.weight.data = torch.arange(16.0).view(1, 16, 1, 1)
+    makers = {
+        "conv": conv,
+        "c2f": c2f,
+        "sppf": lambda ours: module("SPPF", cv1=conv(ours.entry), cv2=conv(ours.exit), m=ours.pool),
+        "upsample": lambda _: nn.Upsample(scale_factor=2),
+        "concat": lambda _: module("Concat"),
+        "detect": lambda ours: module(
+            "Detect", cv2=towers(ours.box_towers), cv3=towers(ours.class_towers), dfl=module("DFL", conv=bins)
+        ),
+    }
+    layers = nn.Sequential(*(makers[node.layer](model.nodes[node.name]) for node in model.graph))
+    return module("DetectionModel", model=layers, names={0: "cat", 1: "dog"}).half()
+
+
+class Trap:
+    def __reduce__(self):
+        return exec, ("open('ran', 'w')",)
+
+
+@pytest.fixture
+def model():
+    return randomised(build_model("yolov8n", 2))
+
+
+@pytest.fixture
+def save(model, monkeypatch):
+    package = types.ModuleType("imitation")
+    network = imitate(model, package)
+
+    def write(change=lambda network: {"model": network}):
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "imitation", package)
+            torch.save(change(network) or {"model": network}, "peer.pt")
+        return "peer.pt"
+
+    return write
+
+
+def test_the_averaged_weights_load_and_nothing_runs(model, save, caplog):
+    extras = {"model": nn.Identity(), "train_args": {"imgsz": 320}, "fitness": np.float64(0.5), "git": Trap()}
+    loaded = load_model(save(lambda network: {"ema": network, **extras}))
+    assert same_weights(loaded, model.float())
+    assert (loaded.class_names, loaded.imgsz) == (["cat", "dog"], 320)
+    assert not Path("ran").exists() and "imitation" not in sys.modules
+    assert "AGPL-3.0" in caplog.text
+
+
+def test_the_licence_follows_the_weights(save):
+    build_model("potato-yolov8n", 4, weights=save()).save("derived.safetensors")
+    assert load_model("derived.safetensors").origin["license"] == "AGPL-3.0"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda network: network.model.__setitem__(2, nn.Identity()), "layer 2 is Identity"),
+        (lambda network: setattr(network.model[0], "act", nn.ReLU()), "layer 0 holds ReLU"),
+        (lambda network: network.model.__delitem__(22), "22 layers"),
+        (lambda network: setattr(network.model[0].conv, "bias", nn.Parameter(torch.zeros(16))), "folded"),
+        (lambda network: setattr(network.model[1], "bn", nn.BatchNorm2d(3)), "do not fit"),
+    ],
+)
+def test_other_networks_are_refused_by_name(save, change, message):
+    with pytest.raises(UserError, match=message):
+        load_model(save(change))
