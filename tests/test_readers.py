@@ -165,6 +165,19 @@ def test_names_stay_text():
     assert dataset.class_names == ["no", "on", "010", "1e-3"]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.jpg": None, "a.txt": "0 0.5 0.5 0.1 0.1", "classes.TXT": " cafe\u0301 "},
+        yolo("", "train: images\nnames: [' cafe\u0301 ']"),
+        {"a.jpg": None, "a.xml": voc((" cafe\u0301 ", BOX, ""))},
+        {"e\u0301.jpg": None, "a.json": coco("\u00e9.jpg", [{"id": 10, "name": " cafe\u0301 "}])},
+    ],
+)
+def test_invisible_differences_in_names_are_removed(files):
+    assert read_dataset(write(files)).class_names == ["caf\u00e9"]
+
+
 def test_every_change_is_counted():
     files = yolo("0 0.9 0.5 0.4 0.2\n0 0.5 0.5 0 0.2")
     files |= {"images/empty.jpg": None, "labels/empty.txt": "", "images/bare.jpg": None, "labels/orphan.txt": ROW}

@@ -13,6 +13,7 @@ from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Spl
 from yolomods.data.images import checked_size
 from yolomods.data.pairing import nearest
 from yolomods.data.splits import UNSPLIT, first_split, folder_split
+from yolomods.data.text import clean_name
 from yolomods.errors import UserError, first_line
 from yolomods.progress import progress
 
@@ -34,7 +35,7 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
     labels = {str(category["id"]): label for label, category in enumerate(categories)}
     by_name = defaultdict(list)
     for picture in pictures:
-        by_name[picture.name].append(picture)
+        by_name[clean_name(picture.name)].append(picture)
 
     splits = {}
     sources: dict[str, Path] = {}
@@ -52,7 +53,7 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
                 size = checked_size(path, (float(image.get("width") or 0), float(image.get("height") or 0)), file)
                 rows.append(LabelledPicture(path, size, objects[str(image["id"])], image["id"]))
         splits[name] = Split(rows, notes)
-    names, ids = [str(each["name"]) for each in categories], [each["id"] for each in categories]
+    names, ids = [clean_name(str(each["name"])) for each in categories], [each["id"] for each in categories]
     return Dataset(root, len(categories), names, splits, notes, ids)
 
 
@@ -64,6 +65,8 @@ def _categories(documents: Mapping[Path, Document]) -> list[Document]:
         with _blamed_on(file):
             used |= {str(annotation["category_id"]) for annotation in document["annotations"]}
             for category in document["categories"]:
+                if category["name"] in (None, ""):
+                    raise UserError(f"{file} gives category {category['id']} no name.")
                 name = found.setdefault(str(category["id"]), category)["name"]
                 if name != category["name"]:
                     raise UserError(f"{file} calls category {category['id']} both '{category['name']}' and '{name}'.")
@@ -102,7 +105,7 @@ def _objects_by_image(document: Document, labels: Mapping[str, int], file: Path)
 
 def _find_picture(file_name: str, by_name: Mapping[str, list[Path]], file: Path, split: str, root: Path) -> Path:
     written = Path(file_name.replace("\\", "/"))
-    named = by_name.get(written.name, [])
+    named = by_name.get(clean_name(written.name), [])
     exact = [path for path in named if path.parts[-len(written.parts) :] == written.parts]
     found = nearest(exact or named, file, split, root)
     if found is None:

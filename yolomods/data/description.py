@@ -7,7 +7,7 @@ from typing import Any
 from yolomods.data.dataset import Dataset
 from yolomods.data.images import find_pictures
 from yolomods.data.splits import SPLITS, split_name
-from yolomods.data.text import read_lines, read_yaml
+from yolomods.data.text import clean_name, read_lines, read_yaml
 from yolomods.data.yolo import MAX_CLASSES, read_yolo
 from yolomods.errors import UserError, listed
 
@@ -57,7 +57,7 @@ def _class_names(described: Mapping[str, Any], file: Path) -> list[str]:
         raise UserError(f"{file}: 'names' must be a list of class names, or a mapping from class number to name.")
     if described.get("nc", "") not in (str(len(names)), *_NOTHING):
         raise UserError(f"{file}: 'nc' is {described['nc']}, but there are {len(names)} names.")
-    return names
+    return list(map(clean_name, names))
 
 
 def _as_path(text: str) -> Path:

@@ -9,7 +9,7 @@ from yolomods.data.dataset import Dataset
 from yolomods.data.description import read_description
 from yolomods.data.images import is_picture
 from yolomods.data.splits import group_by_folder
-from yolomods.data.text import read_lines, read_text
+from yolomods.data.text import clean_name, read_lines, read_text
 from yolomods.data.voc import read_voc
 from yolomods.data.yolo import CLASS_LIST, label_file, read_yolo
 from yolomods.errors import UserError, listed, unknown_name
@@ -100,7 +100,7 @@ def _mentions_coco_keys(file: Path) -> bool:
 
 
 def _class_list(files: Sequence[Path]) -> list[str] | None:
-    lists = {file: read_lines(file) for file in files if file.name == CLASS_LIST}
+    lists = {file: list(map(clean_name, read_lines(file))) for file in files if file.name.lower() == CLASS_LIST}
     if len(set(map(tuple, lists.values()))) > 1:
         raise UserError(f"These files list different classes: {listed(lists)}. Make them agree.")
     return next(iter(lists.values()), None) or None

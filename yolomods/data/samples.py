@@ -21,6 +21,11 @@ Batch = tuple[Tensor, list[dict[str, Any]]]
 def collate(items: Sequence[Item]) -> Batch:
     """A channels-last uint8 batch of shape (B, 3, H, W), and its targets."""
     pixels, targets = zip(*items, strict=True)
+    for key in ("boxes", "labels"):
+        # As views of one tensor: each storage that leaves a worker holds a file descriptor open.
+        parts = [target[key] for target in targets]
+        for target, view in zip(targets, torch.cat(parts).split([len(part) for part in parts]), strict=True):
+            target[key] = view
     return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), list(targets)
 
 

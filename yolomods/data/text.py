@@ -1,6 +1,7 @@
 """Text and YAML files, read the same way everywhere."""
 
 import json
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path) -> list[str]:
     """The lines that are not blank, stripped."""
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
+def clean_name(name: str) -> str:
+    """A name without the differences that nobody can see: spaces around it, and accents that macOS stores apart."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 class _TextLoader(yaml.BaseLoader):

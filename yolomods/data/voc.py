@@ -13,7 +13,7 @@ from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Spl
 from yolomods.data.images import checked_size, require_distinct_stems, upright_size
 from yolomods.data.pairing import nearest
 from yolomods.data.splits import SPLITS, folder_split, group_by_folder, split_name
-from yolomods.data.text import read_lines
+from yolomods.data.text import clean_name, read_lines
 from yolomods.errors import UserError
 from yolomods.progress import progress
 
@@ -100,7 +100,7 @@ def _read_xml(file: Path, picture: Path) -> _Annotation:
     objects = []
     for number, element in enumerate(tree.findall("object"), 1):
         where = f"{file}, object {number}"
-        name = element.findtext("name", "").strip()
+        name = clean_name(element.findtext("name", ""))
         if not name:
             raise UserError(f"{where}: the object has no <name>.")
         x1, y1, x2, y2 = (_coordinate(element, tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))

@@ -62,7 +62,7 @@ def label_file(picture: Path) -> Path | None:
         if folder.lower() == "images":
             places[:-1] = [Path(*folders[:depth], name, *folders[depth + 1 :]) for name in ("labels", "Labels")]
     candidates = (place / (picture.stem + suffix) for place in places for suffix in (".txt", ".TXT"))
-    return next((file for file in candidates if file.name != CLASS_LIST and file.is_file()), None)
+    return next((file for file in candidates if file.name.lower() != CLASS_LIST and file.is_file()), None)
 
 
 def _note_orphans(used: set[Path], notes: Notes) -> None:
