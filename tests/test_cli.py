@@ -4,6 +4,7 @@ import csv
 import json
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from PIL import Image
 
 from yolomods import load_model
 from yolomods.cli.main import COMMANDS, main
+from yolomods.cli.options import parse_options
+from yolomods.cli.train import train
 from yolomods.training import DetectionModule
 
 NAMES = ["=1+1", "_$a^^b$", "[/red] <c> 50%"]
@@ -82,8 +85,10 @@ def test_predict_draws_lists_and_counts_and_reports_what_it_cannot_read(here, ca
     for name in ("a.jpg", "a.bmp", "day 2/a.jpg"):
         Image.open("data/val/images/0000.jpg").resize((300, 200)).save(f"photos/{name}")
     Path("photos/broken.jpg").touch()
+    Path("photos/phone.HEIC").touch()
     assert run("predict --weights run/best.safetensors --source photos --conf 0 --classes 0 2 --out found") == 2
-    assert "broken.jpg" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "broken.jpg" in errors and "1 .heic" in errors
 
     results = json.loads(Path("found/predictions.json").read_text())
     header, *counts = rows("found/counts.csv")
@@ -127,6 +132,9 @@ def test_a_config_repeats_a_run_and_a_stopped_run_resumes(here, monkeypatch):
         ("train --data data --device 99", "no device '99'"),
         ("train --data data --out run", "already holds"),
         ("train --data data --out data/run", "inside the input"),
+        ("train --data data/data.yaml --out data/val/labels/run", "inside the input"),
+        ("train --data data/data.yaml --out data/runs", "inside the input"),
+        ("train --config data/data.yaml", "data.yaml: Unknown option 'train'"),
         ("train --data data --config nowhere.yaml", "nowhere.yaml"),
         ("train --resume run --epochs 100", "leave out --epochs"),
         ("train --resume data", "not a training run"),
@@ -181,3 +189,37 @@ def test_coco_results_carry_the_sources_ids(here):
     scored, predicted = (json.loads(Path(f"runs/{name}/predictions.json").read_text()) for name in ("val", "predict"))
     expected = {**predicted[0], "image_id": 41, "category_id": (90, 5, 17)[predicted[0]["category_id"]]}
     assert scored[0] == expected
+
+
+def test_resuming_never_trains_over_a_run_whose_checkpoint_is_gone(work, capsys):
+    shutil.copytree(work / "run", "run", ignore=shutil.ignore_patterns("*.ckpt"))
+    assert run("train --resume run") == 2 and "no last.ckpt" in capsys.readouterr().err
+    assert rows("run/history.csv") == rows(work / "run/history.csv")
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_the_run_with_its_status_and_a_hint(here, monkeypatch, capsys, number, status):
+    def stop_in_second_epoch(self):
+        if self.current_epoch == 1:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(DetectionModule, "on_train_epoch_start", stop_in_second_epoch)
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit, match=str(status)):
+            run("train --config run/config.yaml --seed 1798717682000 --out stopped")
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+    assert "--resume stopped" in capsys.readouterr().err
+
+
+def test_a_config_is_read_as_people_write_it():
+    text = "data: 010\r\nmods: tfe\r\ndevice: [0, 1]\r\nprecision: 16\r\nlr: 1e-3\r\nval-split: no\r\n"
+    text += "weights:\r\nepochs: 9"
+    Path("c.yaml").write_text(text, encoding="utf-16")
+    assert parse_options(train, ["--batch", "2", "--config", "c.yaml", "--epochs=3"]) == {
+        **{"data": "010", "mods": ["tfe"], "device": ["0", "1"], "precision": "16", "lr": 0.001},
+        **{"val_split": "no", "epochs": 3, "batch": 2},
+    }

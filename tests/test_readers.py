@@ -63,6 +63,11 @@ LAYOUTS = {
     "wrapped": {f"export/{name}": content for name, content in yolo().items()},
     "no description": {"images/train/土豆 1.png": None, "labels/train/土豆 1.txt": ROW, **CLASSES},
     "side by side": {"Train/a.jpg": None, "Train/a.txt": ROW, "Train/._a.jpg": b"\0", "Train/classes.txt": "cat\ndog"},
+    "with leftovers": {
+        **{"train/images/a.jpg": None, "train/labels/a.txt": ROW, "notes.json": '{"categories": []}', **CLASSES},
+        **{f"old/{name}": content for name, content in yolo("").items()},
+    },
+    "coco in one folder": {"test/a.jpg": None, "train.json": coco(), "test.json": coco(category_id=3)},
     "vocdevkit": {
         "VOC/JPEGImages/a.jpg": None,
         "VOC/JPEGImages/b.jpg": None,
@@ -129,6 +134,7 @@ def test_files_saved_on_windows(layout, encoding):
         "1, 0.25, 0.5, 0.3, 0.4",
         "1 0,25 0,5 0,3 0,4",
         "1;0,25;0,5;0,3;0,4",
+        ROW + ROW,
         "1 2.5e-1 .5 0.3 0.4 # checked",
         "1 0.1 0.3 0.4 0.3 0.2 0.7",
     ],
@@ -194,7 +200,9 @@ def test_every_change_is_counted():
 
 
 def test_voc_marks_and_oddities():
-    objects = [("a", BOX, f"<difficult>{mark}</difficult>") for mark in ("1", "0", "Unspecified")]
+    objects = [
+        ("a", [x, 0, 9, 9], f"<difficult>{mark}</difficult>") for x, mark in enumerate(("1", "0", "Unspecified"))
+    ]
     text = '<?xml version="1.0" encoding="GBK"?>' + voc(*objects, ("蚜虫", BOX, ""), size=(0, 0))
     dataset = read_dataset(write({"a.jpg": None, "a.xml": text.encode("gbk")}))
     assert dataset.class_names == ["a", "蚜虫"]
@@ -207,6 +215,15 @@ def test_coco_keeps_its_ids_crowds_and_areas():
     split = dataset.split("train")
     assert (split.source_ids, dataset.category_ids) == ([7], [3, 10])
     assert (split.objects.ignored.tolist(), split.objects.areas.tolist()) == ([True], [900])
+
+
+def test_a_missing_split_is_an_error_only_when_it_is_asked_for():
+    dataset = read_dataset(write(yolo(description="train: images\nval: ../valid/images\nnames: [cat, dog]")))
+    assert_one_dog(dataset)
+    with pytest.raises(UserError, match="valid/images', which does not exist"):
+        dataset.split("valid")
+    with pytest.raises(UserError, match="no split 'train2'"):
+        dataset.split("train2")
 
 
 def test_linked_folders_are_followed_once():
@@ -235,6 +252,9 @@ def test_linked_folders_are_followed_once():
         (yolo(description="train: images\nnames: {1: a, 2: b}"), "count from 0"),
         (yolo(description='train: "C:\\Users"\nnames: [a]'), "single quotes"),
         (yolo(description="train: pictures\nnames: [a, b]"), "Tried: .*pictures"),
+        (yolo(description="train: images\nnames: [a, b]\nkpt_shape: [2, 2]"), "keypoints"),
+        ({"train/a.jpg": None, "val.json": coco("val/a.jpg")}, "'val/a.jpg', which is not in"),
+        ({"train/a.jpg": None, "val/b.jpg": None, "val.json": coco()}, "'a.jpg', which is not in"),
         ({"a.jpg": None}, "has any labels"),
         ({"notes.txt": ""}, "no pictures"),
         ({"a.jpg": None, "a.txt": ROW, "a.xml": DOG}, "yolo labels .* and voc labels .* --data-format"),

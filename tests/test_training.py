@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import quiet_trainer, same_weights, target, tiny_model
 from lightning import Callback
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
@@ -126,10 +126,39 @@ def test_the_best_weights_are_kept_and_a_stalled_run_ends(data, monkeypatch):
     assert same_weights(load_model("run/best.safetensors"), load_model("run/epoch-0004.safetensors"))
 
 
-def test_max_steps_sets_the_schedule(data):
-    module = DetectionModule(tiny_model(), accumulate=1)
-    quiet_trainer(max_steps=7, limit_val_batches=0).fit(module, datamodule=data)
-    assert (module.plan.epochs, module.trainer.global_step) == (3, 7)
+def test_max_steps_sets_the_schedule():
+    module = DetectionModule(tiny_model(), augment=())
+    quiet_trainer(max_steps=9).fit(module, own_loader(batch_size=1))
+    assert module.trainer.global_step == module.plan.steps() == 9 and module.plan.epochs == module.current_epoch
+
+
+def test_validating_in_mid_epoch_changes_nothing():
+    plain, interrupted = tiny_model(), tiny_model()
+    quiet_trainer(max_epochs=1).fit(DetectionModule(plain, accumulate=4), own_loader())
+    trainer = quiet_trainer(max_epochs=1, val_check_interval=2)
+    trainer.fit(DetectionModule(interrupted, accumulate=4), own_loader(), own_loader())
+    assert same_weights(plain, interrupted)
+
+
+def test_a_resumed_run_keeps_its_optimiser():
+    quiet_trainer(max_epochs=1, callbacks=[ModelCheckpoint(".", "first")]).fit(
+        DetectionModule(tiny_model()), own_loader()
+    )
+    module = DetectionModule(tiny_model())
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    quiet_trainer(max_epochs=20_000, callbacks=[stop]).fit(module, own_loader(), ckpt_path="first.ckpt")
+    assert (module.plan.optimizer, module.plan.lr) == ("adamw", 0.01 / 7)
+
+
+def test_overfit_batches_works(data):
+    trainer = quiet_trainer(max_epochs=2, overfit_batches=1)
+    trainer.fit(DetectionModule(tiny_model()), datamodule=data)
+    assert trainer.global_step == 2
+
+
+def test_targets_leave_a_worker_without_shared_memory(shapes):
+    _, targets = next(iter(DetectionDataModule(shapes, imgsz=64, workers=1).train_dataloader()))
+    assert len(targets) == 12 and not any(each[key].is_shared() for each in targets for key in ("boxes", "labels"))
 
 
 @pytest.mark.parametrize(
@@ -137,6 +166,7 @@ def test_max_steps_sets_the_schedule(data):
     [
         ({"gradient_clip_val": 1}, 3, "clip_norm"),
         ({"accumulate_grad_batches": 2}, 3, "accumulate="),
+        ({"precision": "bf16-true"}, 3, "bf16-mixed"),
         ({"max_epochs": -1}, 3, "max_epochs or max_steps"),
         ({}, 4, "4 classes, but the data has 3"),
     ],

@@ -31,7 +31,9 @@ def imitate(model, package):
         return nn.ModuleList(nn.Sequential(conv(first), conv(second), last) for first, second, last in ours)
 
     def c2f(ours):
-        blocks = nn.ModuleList(module("Bottleneck", cv1=conv(b.first), cv2=conv(b.second)) for b in ours.blocks)
+        blocks = nn.ModuleList(
+            module("Bottleneck", cv1=conv(b.first), cv2=conv(b.second), add=b.residual) for b in ours.blocks
+        )
         return module("C2f", cv1=conv(ours.entry), cv2=conv(ours.exit), m=blocks)
 
     bins = nn.Conv2d(16, 1, 1, bias=False)
@@ -47,6 +49,8 @@ def imitate(model, package):
         ),
     }
     layers = nn.Sequential(*(makers[node.layer](model.nodes[node.name]) for node in model.graph))
+    for number, layer in enumerate(layers):
+        layer.f = {11: [-1, 6], 14: [-1, 4], 17: [-1, 12], 20: [-1, 9], 22: [15, 18, 21]}.get(number, -1)
     return module("DetectionModel", model=layers, names={0: "cat", 1: "dog"}).half()
 
 
@@ -93,6 +97,9 @@ def test_the_licence_follows_the_weights(save):
     [
         (lambda network: network.model.__setitem__(2, nn.Identity()), "layer 2 is Identity"),
         (lambda network: setattr(network.model[0], "act", nn.ReLU()), "layer 0 holds ReLU"),
+        (lambda network: setattr(network.model[14], "f", [-1, 3]), r"layer 14 reads \[13, 3\]"),
+        (lambda network: setattr(network.model[10], "mode", "bilinear"), "mode=bilinear"),
+        (lambda network: setattr(network.model[12].m[0], "add", True), "add=True"),
         (lambda network: network.model.__delitem__(22), "22 layers"),
         (lambda network: setattr(network.model[0].conv, "bias", nn.Parameter(torch.zeros(16))), "folded"),
         (lambda network: setattr(network.model[1], "bn", nn.BatchNorm2d(3)), "do not fit"),

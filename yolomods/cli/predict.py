@@ -1,18 +1,21 @@
 """`yolomods predict`."""
 
+import logging
 from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from yolomods.build import load_model
-from yolomods.data.images import find_pictures, read_picture
+from yolomods.data.images import SUFFIXES, find_pictures, is_picture, read_picture
 from yolomods.errors import UserError, listed
-from yolomods.files import OutputFolder, write_csv, write_json
+from yolomods.files import OutputFolder, visible_files, write_csv, write_json
 from yolomods.hardware import parse_device, set_threads
 from yolomods.inference.drawing import draw_boxes
 from yolomods.inference.results import coco_results
 from yolomods.progress import progress
+
+log = logging.getLogger("yolomods")
 
 
 def predict(
@@ -78,6 +81,8 @@ def predict(
     rows = ([name, *(count[label] for label in labels), count.total()] for name, count in counts.items())
     write_csv(folder / "counts.csv", [["file_name", *(names[label] for label in labels), "total"], *rows])
     print(f"Found {len(results)} objects in {len(counts)} picture(s). The drawn pictures are in {folder / 'pictures'}.")
+    if others := Counter(file.suffix.lower() for file in visible_files(source) if not is_picture(file)):
+        log.warning("Files of other kinds were skipped: %s.", listed(f"{n} {suffix}" for suffix, n in others.items()))
     if unreadable:
         raise UserError(f"{len(unreadable)} picture(s) were left out. {listed(unreadable, 3)}")
     return folder
@@ -91,7 +96,7 @@ def _named_pictures(source: Path) -> dict[str, Path]:
         raise UserError(f"There is no picture or folder at {source}.")
     pictures = find_pictures(source)
     if not pictures:
-        raise UserError(f"There are no pictures in {source}.")
+        raise UserError(f"There are no pictures in {source}, of the kinds {listed(sorted(SUFFIXES), 20)}.")
     return {path.relative_to(source).as_posix(): path for path in pictures}
 
 

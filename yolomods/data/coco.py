@@ -12,7 +12,7 @@ from typing import Any
 from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
 from yolomods.data.images import checked_size
 from yolomods.data.pairing import nearest
-from yolomods.data.splits import UNSPLIT, first_split, folder_split
+from yolomods.data.splits import UNSPLIT, first_split, folder_split, in_split
 from yolomods.data.text import clean_name
 from yolomods.errors import UserError, first_line
 from yolomods.progress import progress
@@ -37,6 +37,7 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
     for picture in pictures:
         by_name[clean_name(picture.name)].append(picture)
 
+    split_folders = {folder_split(picture, root) for picture in pictures}
     splits = {}
     sources: dict[str, Path] = {}
     for file, document in documents.items():
@@ -49,7 +50,7 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
             objects = _objects_by_image(document, labels, file)
             rows = []
             for image in progress(document["images"], f"Reading {name}"):
-                path = _find_picture(image["file_name"], by_name, file, name, root)
+                path = _find_picture(image["file_name"], by_name, file, name if name in split_folders else None, root)
                 size = checked_size(path, (float(image.get("width") or 0), float(image.get("height") or 0)), file)
                 rows.append(LabelledPicture(path, size, objects[str(image["id"])], image["id"]))
         splits[name] = Split(rows, notes)
@@ -103,9 +104,11 @@ def _objects_by_image(document: Document, labels: Mapping[str, int], file: Path)
     return objects
 
 
-def _find_picture(file_name: str, by_name: Mapping[str, list[Path]], file: Path, split: str, root: Path) -> Path:
+def _find_picture(file_name: str, by_name: Mapping[str, list[Path]], file: Path, split: str | None, root: Path) -> Path:
+    """`split` is the JSON file's, if that split has a folder. Several splits may also share one split's folder."""
     written = Path(file_name.replace("\\", "/"))
-    named = by_name.get(clean_name(written.name), [])
+    split = first_split(reversed(written.parent.parts)) or split
+    named = [each for each in by_name.get(clean_name(written.name), []) if in_split(each, split, root)]
     exact = [path for path in named if path.parts[-len(written.parts) :] == written.parts]
     found = nearest(exact or named, file, split, root)
     if found is None:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from yolomods.data.splits import split_name
+from yolomods.data.splits import SPLITS, split_name
 from yolomods.errors import UserError, listed
 
 
@@ -92,35 +92,50 @@ class Dataset:
     splits: Mapping[str, Split]
     notes: Notes
     category_ids: Sequence[int | str] = ()
+    missing: Mapping[str, str] = field(default_factory=dict)
+    """For each split that is described but cannot be found, the reason."""
 
     def split(self, name: str, option: str = "--split") -> Split:
         found = self.splits.get(name) or self.splits.get(split_name(name))
+        if found is None and split_name(name) in self.missing:
+            raise UserError(self.missing[split_name(name)])
         if found is None:
             raise UserError(f"{self.root} has no split '{name}', only: {listed(self.splits)}. Name one with {option}.")
         return found
 
     def folders(self) -> set[Path]:
-        """The folders that hold its pictures."""
-        return {path.parent for split in self.splits.values() for path in split.paths}
+        """The folders that it fills: each picture's, and above that, `images` with its `labels` and the splits."""
+        folders = {path.parent for split in self.splits.values() for path in split.paths}
+        for folder in list(folders):
+            for above in (folder, *folder.parents):
+                if above == self.root or not (above.name.lower() == "images" or split_name(above.name) in SPLITS):
+                    break
+                folders.add(above.parent)
+        return folders
 
     def category_id(self, label: int) -> int | str:
         return self.category_ids[label] if self.category_ids else label
 
 
 def _usable_objects(picture: LabelledPicture, notes: Notes) -> list[Labelled]:
-    """The objects clipped to the picture, with areas, and without those that have none."""
+    """The objects clipped to the picture, with areas, and without repeats and those that have none."""
     width, height = picture.size
-    kept = []
+    kept: dict[object, Labelled] = {}
     for each in picture.objects:
         x1, y1, x2, y2 = each.box
         box = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
         if box[2] <= box[0] or box[3] <= box[1]:
             notes.add("Boxes left out for having no area in their picture", each.where)
             continue
+        if (box, each.label, each.ignored) in kept:
+            # Suppression leaves one detection there, so the copy could never be found.
+            notes.add("Boxes left out for repeating another exactly", each.where)
+            continue
         # Rounding in the label file is not worth a note.
         if max(-x1, -y1, x2 - width, y2 - height) > 0.5:
             notes.add("Boxes clipped to their picture", each.where)
         if each.ignored:
             notes.add("Crowds and difficult objects, neither learnt nor scored", each.where)
-        kept.append(each._replace(box=box, area=each.area or (box[2] - box[0]) * (box[3] - box[1])))
-    return kept
+        area = each.area or (box[2] - box[0]) * (box[3] - box[1])
+        kept[box, each.label, each.ignored] = each._replace(box=box, area=area)
+    return list(kept.values())

@@ -39,9 +39,9 @@ def read_dataset(data: str | Path, data_format: str | None = None) -> Dataset:
 
 def _read_folder(root: Path, data_format: str | None) -> Dataset:
     files = visible_files(root)
-    if data_format in (None, "yolo") and (description := _description(files, root)):
-        return read_description(description)
     pictures = list(filter(is_picture, files))
+    if data_format in (None, "yolo") and (description := _description(files, pictures, root)):
+        return read_description(description)
     if not pictures:
         raise UserError(f"There are no pictures in {root}.")
     stems = {picture.stem for picture in pictures}
@@ -68,14 +68,11 @@ def _read_folder(root: Path, data_format: str | None) -> Dataset:
     )
 
 
-def _description(files: Sequence[Path], root: Path) -> Path | None:
-    """The YAML file that describes the data, in the root or, as unpacking an archive leaves it, one folder down."""
-    for depth in (1, 2):
-        nearby = [
-            file
-            for file in files
-            if file.suffix.lower() in YAML_SUFFIXES and len(file.relative_to(root).parts) == depth
-        ]
+def _description(files: Sequence[Path], pictures: Sequence[Path], root: Path) -> Path | None:
+    """The YAML file that describes the data: in the root, or in the one folder that unpacking an archive leaves."""
+    tops = {root / picture.relative_to(root).parts[0] for picture in pictures}
+    for folder in [root, *tops] if len(tops) == 1 else [root]:
+        nearby = [file for file in files if file.suffix.lower() in YAML_SUFFIXES and file.parent == folder]
         found = [file for file in nearby if file.stem.lower() == "data"] or [
             file for file in nearby if re.search(r"^names\s*:", read_text(file), re.MULTILINE)
         ]
@@ -96,7 +93,7 @@ def _coco_files(files: Sequence[Path]) -> list[Path]:
 def _mentions_coco_keys(file: Path) -> bool:
     """True for a damaged COCO file too, so that it is reported rather than passed over."""
     text = read_text(file)
-    return '"categories"' in text or ('"images"' in text and '"file_name"' in text)
+    return sum(f'"{key}"' in text for key in ("images", "file_name", "annotations", "categories")) > 1
 
 
 def _class_list(files: Sequence[Path]) -> list[str] | None:

@@ -1,12 +1,12 @@
 """A split as PyTorch data sets: augmented for training, letterboxed for scoring."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from yolomods.boxes import Letterbox
 from yolomods.data.augment import Augmentation, Mosaic, Movement, Recolouring, Sample
@@ -18,15 +18,22 @@ Item = tuple[Pixels, dict[str, Any]]
 Batch = tuple[Tensor, list[dict[str, Any]]]
 
 
+class _TargetList(list[dict[str, Any]]):
+    """Leaves a worker as arrays. Each tensor would hold a file descriptor open, and a large batch has too many."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _convert, (_convert(self, Tensor.numpy), torch.from_numpy)
+
+
+def _convert(targets: Sequence[dict[str, Any]], to: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    return [{**target, "boxes": to(target["boxes"]), "labels": to(target["labels"])} for target in targets]
+
+
 def collate(items: Sequence[Item]) -> Batch:
     """A channels-last uint8 batch of shape (B, 3, H, W), and its targets."""
     pixels, targets = zip(*items, strict=True)
-    for key in ("boxes", "labels"):
-        # As views of one tensor: each storage that leaves a worker holds a file descriptor open.
-        parts = [target[key] for target in targets]
-        for target, view in zip(targets, torch.cat(parts).split([len(part) for part in parts]), strict=True):
-            target[key] = view
-    return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), list(targets)
+    batch = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+    return batch, _TargetList(targets) if get_worker_info() else list(targets)
 
 
 class TrainingSamples(Dataset[Item]):
@@ -52,8 +59,9 @@ class TrainingSamples(Dataset[Item]):
     def __len__(self) -> int:
         return len(self.split)
 
-    def __getitem__(self, key: tuple[int, int]) -> Item:
-        epoch, index = key
+    def __getitem__(self, key: tuple[int, int] | int) -> Item:
+        # Lightning's `overfit_batches` puts a plain sampler in the place of ours.
+        epoch, index = key if isinstance(key, tuple) else (0, key)
         rng = np.random.default_rng((self.seed, epoch, index))
         chosen = [each for each in self.augmentations if rng.random() < each.p]
 

@@ -1,5 +1,6 @@
 """Which split a name or a folder stands for."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +17,7 @@ _SPELLINGS = {
 
 def split_name(name: str) -> str:
     """`train`, `val` or `test` for their usual spellings, such as `Valid` and `train2017`; others stay as they are."""
-    return _SPELLINGS.get(name.lower().rstrip("0123456789"), name)
+    return _SPELLINGS.get(re.sub(r"(19|20)\d\d$", "", name.lower()), name)
 
 
 def first_split(names: Iterable[str]) -> str | None:
@@ -26,6 +27,11 @@ def first_split(names: Iterable[str]) -> str | None:
 def folder_split(file: Path, root: Path) -> str | None:
     """The split that the folders between a data set's root and a file name."""
     return first_split(file.parent.relative_to(root).parts)
+
+
+def in_split(file: Path, split: str | None, root: Path) -> bool:
+    """False only if the file lies in another split's folder."""
+    return split is None or folder_split(file, root) in (split, None)
 
 
 def group_by_folder(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:

@@ -10,6 +10,9 @@ import yaml
 
 from yolomods.errors import UserError
 
+# How YAML spells "no value".
+NOTHING = ("", "~", "null", "None")
+
 
 def read_text(path: Path) -> str:
     content = path.read_bytes()

@@ -12,7 +12,7 @@ from lxml import etree
 from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
 from yolomods.data.images import checked_size, require_distinct_stems, upright_size
 from yolomods.data.pairing import nearest
-from yolomods.data.splits import SPLITS, folder_split, group_by_folder, split_name
+from yolomods.data.splits import SPLITS, folder_split, group_by_folder, in_split, split_name
 from yolomods.data.text import clean_name, read_lines
 from yolomods.errors import UserError
 from yolomods.progress import progress
@@ -38,7 +38,7 @@ def read_voc(root: Path, pictures: Sequence[Path], xml_files: Sequence[Path]) ->
     annotations: dict[Path, _Annotation] = {}
     for file in progress(xml_files, "Reading labels", "file"):
         split = folder_split(file, root)
-        candidates = [each for each in by_stem[file.stem] if not split or folder_split(each, root) in (split, None)]
+        candidates = [each for each in by_stem[file.stem] if in_split(each, split, root)]
         found = nearest(candidates, file, split, root)
         if found is None:
             notes.add("Label files with no picture", file)

@@ -68,4 +68,4 @@ def _convolve_as_groups(x: Tensor, weights: Tensor, biases: Tensor, stride: int)
     """One convolution, with a group for each picture."""
     merged = x.reshape(1, -1, *x.shape[2:])
     y = F.conv2d(merged, weights.flatten(0, 1), biases.flatten(), stride, weights.shape[4] // 2, groups=len(x))
-    return y.reshape(len(x), -1, *y.shape[2:])
+    return y.reshape(len(x), -1, *y.shape[2:]).contiguous(memory_format=torch.channels_last)

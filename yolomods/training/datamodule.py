@@ -105,8 +105,8 @@ class DetectionDataModule(LightningDataModule):
             cache_bytes=CACHE_BYTES // max(self._workers(), 1),
         )
         processes, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
-        # The sampler adds the epoch to its seed, so neighbouring seeds must lie far apart.
-        sampler = EpochSampler(samples, processes, rank, seed=self.seed << 24)
+        # The sampler adds the epoch to its seed, of which 32 bits count, so seeds are spread far apart.
+        sampler = EpochSampler(samples, processes, rank, seed=(self.seed << 24) % (2**32 - 5))
         loader = self._loader(samples, sampler)
         if trainer:
             # On resuming, workers start before Lightning has restored its count of epochs.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from yolomods.training.validation import ScoringPass
 from yolomods.version import CHECKPOINT_VERSION
 
 CHECKPOINT_KEY = "yolomods"
+CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
 
 Batch = tuple[Tensor | Sequence[Tensor], Targets]
 
@@ -43,7 +45,7 @@ class DetectionModule(LightningModule):
         self.model = model
         self.recipe = make_recipe(recipe, **settings)
         self.scores: Scores | None = None
-        self.best_map, self.best_epoch = -1.0, 0
+        self.best_map, self.best_epoch, self.is_best = -1.0, 0, False
         # The accumulation changes during warm-up, and a recipe may have several optimisers.
         self.automatic_optimization = False
         # Not a submodule: DDP would copy its buffers at every step, and `train()` would reach it.
@@ -72,6 +74,8 @@ class DetectionModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if stage == "fit" and self.trainer.precision in ("16-true", "bf16-true"):
+            raise UserError("16-bit weights are too coarse to average. Use precision='bf16-mixed' or '16-mixed'.")
         if stage == "fit" and self.model.is_fused:
             raise UserError("A fused model has no batch norms left to train. Train the original.")
         self._class_order: list[int] | None = None
@@ -93,7 +97,7 @@ class DetectionModule(LightningModule):
         if not batch_size or self.trainer.num_training_batches == float("inf"):
             raise UserError("The recipe needs one training DataLoader with a batch size and a length.")
         self.plan = plan = make_plan(
-            self.recipe,
+            self._recipe_in_force(),
             num_classes=self.model.num_classes,
             total_batch=batch_size * self.trainer.world_size,
             batches_per_epoch=int(self.trainer.num_training_batches),
@@ -104,6 +108,17 @@ class DetectionModule(LightningModule):
             f"weight decay {plan.weight_decay:.3g}, {plan.accumulate} batch(es) a step"
         )
         return build_optimizers(self.model, plan)
+
+    def _recipe_in_force(self) -> Recipe:
+        """A resumed run keeps the optimiser that was chosen for it, whatever its devices and its length are now."""
+        if not self._resumed:
+            return self.recipe
+        chosen = self._resumed["chosen"]
+        if chosen and self.recipe.optimizer and self.recipe.optimizer.lower() != chosen["optimizer"]:
+            raise UserError(f"The checkpoint was trained with {chosen['optimizer']}, so it can resume only with that.")
+        return replace(
+            self.recipe, **{key: value for key, value in chosen.items() if getattr(self.recipe, key) is None}
+        )
 
     def on_fit_start(self) -> None:
         # Lightning keeps the mode that it finds, and a loaded model is in evaluation mode.
@@ -179,7 +194,11 @@ class DetectionModule(LightningModule):
     def teardown(self, stage: str) -> None:
         self._average, self.resumed_epoch = None, 0
 
+    def on_validation_model_zero_grad(self) -> None:
+        """Keep the gradients: a validation in mid-epoch may fall between two steps."""
+
     def on_validation_epoch_start(self) -> None:
+        self.is_best = False
         if self._average:
             self._average.synchronize()
         loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
@@ -206,7 +225,7 @@ class DetectionModule(LightningModule):
     def _stop_if_stalled(self, score: float) -> None:
         # While nothing is found at all, the latest weights are the best.
         if score > self.best_map or self.best_map == 0:
-            self.best_map, self.best_epoch = score, self.current_epoch
+            self.best_map, self.best_epoch, self.is_best = score, self.current_epoch, True
         elif 0 < self.recipe.patience <= self.current_epoch - self.best_epoch:
             rank_zero_info(f"No better mAP since epoch {self.best_epoch + 1}: stopping. patience=0 never stops early.")
             self.trainer.should_stop = True
@@ -216,6 +235,7 @@ class DetectionModule(LightningModule):
             "format_version": CHECKPOINT_VERSION,
             "averaged": self.averaged_model.state_dict(),
             "updates": self._average.updates if self._average else 0,
+            "chosen": {name: getattr(self.plan, name) for name in CHOSEN_SETTINGS} if hasattr(self, "plan") else {},
             "best_map": self.best_map,
             "best_epoch": self.best_epoch,
         }

@@ -22,19 +22,21 @@ def parameters_by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
 
 
 def build_optimizers(model: nn.Module, plan: Plan) -> list[optim.Optimizer]:
-    groups = [
-        {"name": role, "params": parameters, "weight_decay": plan.weight_decay if role == "weights" else 0.0}
-        for role, parameters in parameters_by_role(model).items()
-    ]
+    groups = [{"name": role, "params": parameters} for role, parameters in parameters_by_role(model).items()]
+    optimizer: optim.Optimizer
     if plan.optimizer == "sgd":
-        return [optim.SGD(groups, plan.lr, plan.momentum, nesterov=plan.momentum > 0)]
-    return [optim.AdamW(groups, plan.lr, betas=(plan.momentum, 0.999))]
+        optimizer = optim.SGD(groups, plan.lr, plan.momentum, nesterov=plan.momentum > 0)
+    else:
+        optimizer = optim.AdamW(groups, plan.lr, betas=(plan.momentum, 0.999))
+    follow_plan([optimizer], plan, epoch=0, batch=0)
+    return [optimizer]
 
 
 def follow_plan(optimizers: Iterable[optim.Optimizer], plan: Plan, epoch: int, batch: int) -> None:
-    """Set the rates and momentum for a batch. They depend only on its place in the run, so resuming is exact."""
+    """Set the rates, decay and momentum for a batch. They depend only on its place in the run, so resuming is exact."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = plan.rate(epoch, batch, bias=group["name"] == "biases")
+            group["weight_decay"] = plan.weight_decay if group["name"] == "weights" else 0.0
             if "momentum" in group:
                 group["momentum"] = plan.momentum_at(epoch, batch)

@@ -85,14 +85,21 @@ class Plan:
     def accumulate_at(self, epoch: int, batch: int) -> int:
         return round(self._warming(epoch, batch, self.warmup_accumulate, self.accumulate))
 
+    def steps(self) -> int:
+        """The optimiser steps in the whole run. Each epoch's last batch ends one."""
+        warming = min(math.ceil(self.warmup_batches / self.batches_per_epoch), self.epochs)
+        steps = (self.epochs - warming) * math.ceil(self.batches_per_epoch / self.accumulate)
+        for epoch in range(warming):
+            pending = 0
+            for batch in range(self.batches_per_epoch):
+                pending += 1
+                if pending >= self.accumulate_at(epoch, batch) or batch + 1 == self.batches_per_epoch:
+                    steps, pending = steps + 1, 0
+        return steps
+
     def _warming(self, epoch: int, batch: int, start: float, end: float) -> float:
         done = epoch * self.batches_per_epoch + batch
         return end if done >= self.warmup_batches else start + (end - start) * done / self.warmup_batches
-
-
-def accumulation(recipe: Recipe, total_batch: int) -> int:
-    """How many batches' gradients are summed for one step, after the warm-up."""
-    return recipe.accumulate or max(round(NOMINAL_BATCH / total_batch), 1)
 
 
 def make_plan(recipe: Recipe, *, num_classes: int, total_batch: int, batches_per_epoch: int, epochs: int) -> Plan:
@@ -106,7 +113,7 @@ def make_plan(recipe: Recipe, *, num_classes: int, total_batch: int, batches_per
     optimizer = named_or(recipe.optimizer, "adamw" if automatic and steps <= SHORT_RUN_STEPS else "sgd").lower()
     sgd = optimizer == "sgd"
     momentum = named_or(recipe.momentum, 0.937 if sgd else 0.9)
-    accumulate = accumulation(recipe, total_batch)
+    accumulate = named_or(recipe.accumulate, max(round(NOMINAL_BATCH / total_batch), 1))
     return Plan(
         optimizer=optimizer,
         lr=named_or(recipe.lr, 0.01 if sgd else 0.01 / (4 + num_classes)),

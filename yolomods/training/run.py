@@ -11,6 +11,7 @@ from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from yolomods.build import build_model, load_model
+from yolomods.errors import UserError
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import write_report
 from yolomods.evaluation.scores import Scores
@@ -39,7 +40,7 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
     set_threads(config.threads)
     if isinstance(place, OutputFolder):
         place.check([Path(config.data)])
-    checkpoint = place / CHECKPOINT_FILE if isinstance(place, Path) and (place / CHECKPOINT_FILE).exists() else None
+    checkpoint = _checkpoint_in(place) if isinstance(place, Path) else None
 
     data = DetectionDataModule(
         config.data,
@@ -69,7 +70,7 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
     data.imgsz = model.size_or_default(config.imgsz)
     model.check_training_size(data.imgsz)
     # For layers of the user's own that draw random numbers as they train.
-    torch.manual_seed(config.seed)
+    torch.manual_seed(config.seed % 2**32)
 
     module, record = DetectionModule(model, recipe), RunRecord(place, replace(config, imgsz=data.imgsz))
     with quiet_lightning():
@@ -91,10 +92,12 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
             log.info("%s: %s parameters, size %d, %s on %s", name, f"{size:,}", data.imgsz, precision, devices[0].type)
         try:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-        except SIGTERMException:
-            # Lightning would exit with status 0, as if the run were complete.
-            log.warning("Stopped. Go on with: yolomods train --resume %s", record.folder)
-            raise SystemExit(128 + signal.SIGTERM) from None
+        except SystemExit as stop:
+            # Lightning's own status after SIGTERM is 0, as if the run were complete.
+            cause = signal.SIGTERM if isinstance(stop, SIGTERMException) else signal.SIGINT
+            if trainer.is_global_zero and record.history:
+                log.warning("Stopped. Go on with: yolomods train --resume %s", record.folder)
+            raise SystemExit(128 + cause) from None
     if not trainer.is_global_zero:
         return record.folder, None
 
@@ -105,3 +108,12 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
     protocol |= {"split": config.val_split, "precision": "float32", "training": training}
     write_report(record.folder, evaluation, protocol)
     return record.folder, evaluation.scores
+
+
+def _checkpoint_in(folder: Path) -> Path | None:
+    """The checkpoint to go on from, or `None` for a run that stopped in its first epoch."""
+    if (folder / CHECKPOINT_FILE).exists():
+        return folder / CHECKPOINT_FILE
+    if any(folder.glob("*.safetensors")):
+        raise UserError(f"{folder} has weights but no {CHECKPOINT_FILE} to resume from. Start anew with --weights.")
+    return None

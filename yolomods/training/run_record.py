@@ -10,6 +10,7 @@ from torch import Tensor
 
 from yolomods.evaluation.plots import plot_history
 from yolomods.files import OutputFolder, write_csv
+from yolomods.hardware import set_threads
 from yolomods.inference.drawing import contact_sheet, draw_boxes
 from yolomods.training.config import RunConfig
 from yolomods.training.module import DetectionModule
@@ -38,6 +39,8 @@ class RunRecord(SaveWeights):
         self.history: list[dict[str, float]] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Again, because Lightning's launcher has chosen a number of its own.
+        set_threads(self.config.threads)
         # Only now, when every process has started and every check has passed.
         if isinstance(self.place, OutputFolder):
             if trainer.is_global_zero:

@@ -24,14 +24,16 @@ class SaveWeights(Checkpoint):
         if trainer.ckpt_path is None and any(self.folder.glob("*.safetensors")):
             raise UserError(f"{self.folder} already holds weights, and nothing is overwritten. Choose another folder.")
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if cast(DetectionModule, pl_module).is_best:
+            self._save(trainer, "best")
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = cast(DetectionModule, pl_module)
+        self._save(trainer, "last")
         epoch = trainer.current_epoch + 1
-        names = ["last"]
-        if module.best_map >= 0 and module.best_epoch == trainer.current_epoch:
-            names.append("best")
         if self.every and epoch % self.every == 0:
-            names.append(f"epoch-{epoch:04d}")
+            self._save(trainer, f"epoch-{epoch:04d}")
+
+    def _save(self, trainer: Trainer, name: str) -> None:
         if trainer.is_global_zero:
-            for name in names:
-                module.averaged_model.save(self.folder / f"{name}.safetensors")
+            cast(DetectionModule, trainer.lightning_module).averaged_model.save(self.folder / f"{name}.safetensors")

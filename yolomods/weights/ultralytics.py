@@ -10,7 +10,7 @@ from torch import Tensor
 
 from yolomods.errors import UserError, listed
 from yolomods.networks.yolov8 import SCALES, yolov8
-from yolomods.spec import set_args
+from yolomods.spec import IMAGE, Graph, Node, set_args
 from yolomods.weights.file import StoredModel
 from yolomods.weights.inert import Inert, load_inert
 
@@ -53,6 +53,7 @@ def _convert(checkpoint: dict[str, Any], network: Inert) -> StoredModel:
 
     tensors = {}
     for node, layer in zip(graph, layers, strict=True):
+        _require_same_settings(graph, node, layer)
         for key, tensor in _tensors(layer):
             for pattern, replacement in (HEAD_RENAMES if node is graph[-1] else BLOCK_RENAMES).items():
                 key = re.sub(pattern, replacement, key)
@@ -79,6 +80,26 @@ def _require_yolov8(layers: list[Inert]) -> None:
                 raise UserError(f"layer {index} holds {part.kind}, which YOLOv8 does not use.")
     if len(layers) != len(LAYER_KINDS):
         raise UserError(f"it has {len(layers)} layers, where YOLOv8 has {len(LAYER_KINDS)}.")
+
+
+def _require_same_settings(graph: Graph, node: Node, layer: Inert) -> None:
+    """What neither the class names nor the tensors' shapes show: the wiring, the shortcuts and the resampling."""
+    numbers = {IMAGE: -1, **{each.name: number for number, each in enumerate(graph)}}
+    number, sources = numbers[node.name], layer.state["f"]
+    sources = [each if each >= 0 else number + each for each in (sources if isinstance(sources, list) else [sources])]
+    if sources != [numbers[name] for name in node.inputs]:
+        raise UserError(f"layer {number} reads {sources}, where YOLOv8's reads {[numbers[n] for n in node.inputs]}.")
+    expected = {
+        "Bottleneck": ("add", node.args.get("residual", False)),
+        "Upsample": ("mode", "nearest"),
+        "MaxPool2d": ("kernel_size", 5),
+        "Conv2d": ("stride", (node.args.get("stride", 1),) * 2),
+    }
+    for _, part in _walk(layer):
+        if part.kind in expected:
+            setting, value = expected[part.kind]
+            if part.state[setting] != value:
+                raise UserError(f"layer {number} has {setting}={part.state[setting]}, where YOLOv8 has {value}.")
 
 
 def _walk(module: Inert, prefix: str = "") -> Iterator[tuple[str, Inert]]:
