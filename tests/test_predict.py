@@ -62,7 +62,13 @@ def test_a_count_is_never_cut_in_silence(model):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"conf": 25}, "0 to 1"), ({"classes": ["z"]}, "no class 'z'"), ({"imgsz": 70}, "70")]
+    ("options", "message"),
+    [
+        ({"conf": 25}, "0 to 1"),
+        ({"classes": ["z"]}, "no class 'z'"),
+        ({"imgsz": 70}, "70"),
+        ({"imgsz": (64, 96)}, "one whole number"),
+    ],
 )
 def test_mistakes_are_named(model, options, message):
     with pytest.raises(UserError, match=message):

@@ -226,6 +226,17 @@ def test_a_missing_split_is_an_error_only_when_it_is_asked_for():
         dataset.split("train2")
 
 
+def test_a_split_without_labels_says_so():
+    dataset = read_dataset(write({**LAYOUTS["no description"], "images/val/a.jpg": None, "xml/val/a.txt": ROW}))
+    with pytest.raises(UserError, match="'val' has no labels"):
+        dataset.split("val")
+
+
+def test_one_splits_own_folder_names_it():
+    root = write({"valid/images/a.jpg": None, "valid/labels/a.txt": ROW})
+    assert list(read_dataset(root / "valid").splits) == ["val"]
+
+
 def test_linked_folders_are_followed_once():
     root = write({"../store/a.jpg": None, "train/labels/a.txt": ROW, **CLASSES})
     (root / "train/images").symlink_to(Path("store").absolute())

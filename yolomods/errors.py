@@ -9,11 +9,19 @@ class UserError(ValueError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
-    """An error that suggests the nearest valid name and lists them all."""
+    """An error that suggests the nearest valid name, and lists them all unless they are many."""
     choices = list(known)
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    return UserError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(choices)}.")
+    rest = "" if nearest and len(choices) > 15 else f" Choose from: {', '.join(choices)}."
+    return UserError(f"Unknown {kind} '{name}'.{hint}{rest}")
+
+
+def require_at_least(least: int, **options: float | None) -> None:
+    """Refuse any of these options that is set below `least`."""
+    for name, value in options.items():
+        if value is not None and value < least:
+            raise UserError(f"{name} must be at least {least}, not {value}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from yolomods.errors import UserError, unknown_name
+from yolomods.errors import UserError, require_at_least, unknown_name
 
 MAX_WORKERS = 8
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -48,9 +48,8 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
 
 
 def set_threads(threads: int | None) -> None:
+    require_at_least(1, threads=threads)
     if threads is not None:
-        if threads < 1:
-            raise UserError(f"There must be at least 1 thread, not {threads}.")
         torch.set_num_threads(threads)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from yolomods.boxes import Detections, select, suppress
 from yolomods.data.images import Picture
-from yolomods.errors import UserError, listed
+from yolomods.errors import UserError, listed, require_at_least
 from yolomods.heads import HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
@@ -98,15 +98,14 @@ class Detector(Network):
         imgsz = self.size_or_default(imgsz)
         if not (0 <= conf <= 1 and 0 <= iou <= 1):
             raise UserError(f"conf and iou must be from 0 to 1, not {conf} and {iou}.")
-        if batch_size < 1 or (max_det is not None and max_det < 1):
-            raise UserError("max_det and the batch size must be at least 1.")
+        require_at_least(1, batch=batch_size, max_det=max_det)
         wanted = None if classes is None else torch.tensor(self.labels_of(classes))
         results = []
         for found in detect_in_pictures(lambda x: self.detect(x, conf=conf, iou=iou), pictures, imgsz, batch_size):
             if wanted is not None:
                 found = select(found, torch.isin(found["labels"], wanted))
             if max_det is not None and len(found["labels"]) > max_det:
-                warnings.warn(f"max_det={max_det} cuts {len(found['labels'])} detections short.", stacklevel=2)
+                warnings.warn(f"max_det={max_det} cuts a picture's {len(found['labels'])} detections.", stacklevel=2)
             results.append(select(found, slice(max_det)))
         return results
 
@@ -122,6 +121,8 @@ class Detector(Network):
         """Write a safetensors file from which `load_model` rebuilds this model. Atomic, and safe on every rank."""
         if self.is_fused:
             raise UserError("A fused model is not saved. Save the original, and call fused() after loading it.")
+        if Path(path).is_dir():
+            raise UserError(f"{path} is a folder. Name a file, such as {Path(path, 'model.safetensors')}.")
         self.require_finite("The model was not saved")
         tensors = self.nodes.state_dict()
         stored = StoredModel(self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors)

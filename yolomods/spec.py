@@ -75,7 +75,7 @@ def graph_from_data(data: Sequence[Mapping[str, Any]]) -> Graph:
 
 def parse_call(text: str) -> tuple[str, dict[str, Any]]:
     """Read `name` or `name(key=value, ...)` as data. Values are Python literals or bare words; nothing is run."""
-    mistake = UserError(f"Cannot read '{text}'. Write a name, or name(key=value, ...).")
+    mistake = UserError(f"Cannot read '{text}'. Write name or name(key=value, ...), and separate several by spaces.")
     match = re.fullmatch(r"\s*([\w-]+)\s*(\(.*\))?\s*", text)
     if match is None:
         raise mistake

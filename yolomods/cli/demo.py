@@ -6,7 +6,7 @@ from typing import Any
 from yolomods.cli.predict import predict
 from yolomods.cli.train import train
 from yolomods.data.shapes import generate_shapes
-from yolomods.errors import UserError
+from yolomods.errors import require_at_least
 from yolomods.files import OutputFolder
 from yolomods.hardware import set_threads
 
@@ -30,8 +30,7 @@ def demo(*, out: str | Path | None = None, epochs: int = 10, threads: int | None
     Returns:
         That folder.
     """
-    if epochs < 1:
-        raise UserError(f"--epochs must be at least 1, not {epochs}.")
+    require_at_least(1, epochs=epochs)
     set_threads(threads)
     folder = OutputFolder.of(out, "demo").claim()
     data = generate_shapes(folder / "data", train=320, val=48)

@@ -52,6 +52,8 @@ def _read_config(file: Path, parser: ArgumentParser, flags: Mapping[str, str]) -
     try:
         if not isinstance(written, dict):
             raise UserError("expected lines such as 'epochs: 100'.")
+        if "names" in written:
+            raise UserError("it describes a data set. Give it as --data.")
         if written.pop("format_version", "1") not in map(str, range(1, CONFIG_VERSION + 1)):
             raise UserError("it comes from a newer release of yolomods. Upgrade to read it.")
         arguments = []

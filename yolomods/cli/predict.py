@@ -31,7 +31,7 @@ def predict(
     device: str | None = None,
     threads: int | None = None,
 ) -> Path:
-    """Find objects in a picture or a folder, and draw, list and count them.
+    """Find object(s) in a picture or a folder, and draw, list and count them.
 
     Args:
         weights: A .safetensors file, or an Ultralytics YOLOv8 .pt.

@@ -12,7 +12,7 @@ from typing import Any
 from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
 from yolomods.data.images import checked_size
 from yolomods.data.pairing import nearest
-from yolomods.data.splits import UNSPLIT, first_split, folder_split, in_split
+from yolomods.data.splits import first_split, folder_split, in_split, only_split
 from yolomods.data.text import clean_name
 from yolomods.errors import UserError, first_line
 from yolomods.progress import progress
@@ -42,7 +42,7 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) 
     sources: dict[str, Path] = {}
     for file, document in documents.items():
         name = first_split(re.split(r"[\W_]+", file.stem)) or folder_split(file, root)
-        name = name or (UNSPLIT if len(documents) == 1 else file.stem)
+        name = name or (only_split(root) if len(documents) == 1 else file.stem)
         if name in sources:
             raise UserError(f"{sources[name]} and {file} both describe the split '{name}'. Move one away.")
         sources[name] = file

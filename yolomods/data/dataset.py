@@ -93,7 +93,7 @@ class Dataset:
     notes: Notes
     category_ids: Sequence[int | str] = ()
     missing: Mapping[str, str] = field(default_factory=dict)
-    """For each split that is described but cannot be found, the reason."""
+    """For each split that is there in name but cannot be used, the reason."""
 
     def split(self, name: str, option: str = "--split") -> Split:
         found = self.splits.get(name) or self.splits.get(split_name(name))

@@ -38,7 +38,8 @@ def read_description(file: Path) -> Dataset:
             missing[name] = str(error)
     if not pictures:
         raise UserError(next(iter(missing.values()), f"{file} names no split: it needs 'train', 'val' or 'test'."))
-    return replace(read_yolo(file.parent, pictures, _class_names(described, file)), missing=missing)
+    dataset = read_yolo(file.parent, pictures, _class_names(described, file))
+    return replace(dataset, missing={**missing, **dataset.missing})
 
 
 def _class_names(described: Mapping[str, Any], file: Path) -> list[str]:

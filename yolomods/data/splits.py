@@ -34,9 +34,14 @@ def in_split(file: Path, split: str | None, root: Path) -> bool:
     return split is None or folder_split(file, root) in (split, None)
 
 
+def only_split(root: Path) -> str:
+    """The name for data that is not divided: its folder's, if that is a split's."""
+    return first_split([root.name]) or UNSPLIT
+
+
 def group_by_folder(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
-    """Files by the split that their folders name. The rest are `all` if no folder names one, else `other`."""
+    """Files by the split that their folders name. Where only some do, the rest are `other`."""
     groups: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         groups[folder_split(file, root) or OUTSIDE].append(file)
-    return {UNSPLIT: groups[OUTSIDE]} if list(groups) == [OUTSIDE] else dict(groups)
+    return {only_split(root): groups[OUTSIDE]} if list(groups) == [OUTSIDE] else dict(groups)

@@ -69,7 +69,8 @@ def read_voc(root: Path, pictures: Sequence[Path], xml_files: Sequence[Path]) ->
     for picture in sorted(annotations.keys() - rows.keys()):
         notes.add("Labelled pictures that no split lists", picture)
     splits = {name: Split([rows[picture] for picture in group], notes) for name, group in members.items() if group}
-    return Dataset(root, len(class_names), class_names, splits, notes)
+    missing = {name: f"No picture in the split '{name}' has an XML file." for name in members.keys() - splits.keys()}
+    return Dataset(root, len(class_names), class_names, splits, notes, missing=missing)
 
 
 def _image_sets(xml_files: Sequence[Path], by_stem: Mapping[str, list[Path]], root: Path) -> dict[str, list[Path]]:

@@ -20,13 +20,16 @@ MAX_COORDINATE = 1.5
 def read_yolo(root: Path, pictures: Mapping[str, list[Path]], class_names: Sequence[str] | None) -> Dataset:
     """Read each split's pictures. Without `class_names`, the classes run up to the highest one in the labels."""
     notes = Notes()
-    splits = {}
+    splits, missing = {}, {}
     for name, paths in pictures.items():
         require_distinct_stems(paths)
         label_files = [label_file(path) for path in paths]
         if not any(label_files):
             # A test split often comes without labels, and must not stand in the way of the others.
-            notes.add("Splits left out for having no label files", name)
+            missing[name] = (
+                f"The split '{name}' has no labels: {paths[0]} has no .txt file beside it, or under 'labels' "
+                "in place of 'images', and nor has any other picture."
+            )
             continue
         labelled = []
         for index, path in enumerate(progress(paths, f"Reading {name}")):
@@ -38,9 +41,9 @@ def read_yolo(root: Path, pictures: Mapping[str, list[Path]], class_names: Seque
         splits[name] = Split(labelled, notes)
         _note_orphans({file for file in label_files if file}, notes)
     if not splits:
-        raise UserError(f"No picture in {root} has a .txt file beside it, or in 'labels' in place of 'images'.")
+        raise UserError(next(iter(missing.values())))
     highest = max(int(split.objects.labels.max(initial=0)) for split in splits.values())
-    return Dataset(root, len(class_names) if class_names else highest + 1, class_names, splits, notes)
+    return Dataset(root, len(class_names) if class_names else highest + 1, class_names, splits, notes, missing=missing)
 
 
 def read_label_file(path: Path, size: tuple[int, int], class_names: Sequence[str] | None) -> list[Labelled]:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from yolomods.boxes import Detections
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.samples import ScoringSamples, collate
-from yolomods.errors import UserError
+from yolomods.errors import require_at_least
 from yolomods.evaluation.coco import detection_cap, score_detections
 from yolomods.evaluation.collect import collect
 from yolomods.evaluation.scores import Scores
@@ -40,8 +40,7 @@ def evaluate(
     """Score on the model's own device. `max_det` is the number of detections scored per picture and class."""
     class_order = model.class_order(dataset.num_classes, dataset.class_names)
     pictures, imgsz = dataset.split(split), model.size_or_default(imgsz)
-    if batch_size < 1 or (max_det is not None and max_det < 1):
-        raise UserError("max_det and the batch size must be at least 1.")
+    require_at_least(1, batch=batch_size, max_det=max_det)
     max_det = max_det or detection_cap(pictures.most_labels)
     # Its own generator, so that scoring leaves the caller's random numbers alone.
     loader = DataLoader(

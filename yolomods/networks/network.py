@@ -69,6 +69,8 @@ class Network(nn.Module):
     def check_size(self, *sides: int) -> None:
         """Refuse a picture size that the network cannot take."""
         for side in sides:
+            if not hasattr(side, "__index__"):
+                raise UserError(f"The size must be one whole number, the side of a square, not {side!r}.")
             if side % self.stride or side < self.min_size:
                 nearest = max(round(side / self.stride) * self.stride, self.min_size)
                 raise UserError(

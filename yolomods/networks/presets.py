@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from yolomods.errors import unknown_name
+from yolomods.errors import UserError, unknown_name
 from yolomods.networks.mods import apply_mods
 from yolomods.networks.yolov8 import SCALES, yolov8
 from yolomods.spec import Graph
@@ -16,6 +16,8 @@ PRESETS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def preset_graph(name: str, mods: Sequence[str] = ()) -> Graph:
+    if str(name).endswith((".pt", ".safetensors")):
+        raise UserError(f"'{name}' is a weights file, not a model's name. Give it as --weights (weights=).")
     if name not in PRESETS:
         raise unknown_name("model", name, PRESETS)
     scale, own_mods = PRESETS[name]

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from yolomods.errors import UserError, first_line
+from yolomods.errors import UserError, first_line, require_at_least
 from yolomods.files import write_atomically
 from yolomods.training.recipe import Recipe, make_recipe
 from yolomods.version import CONFIG_VERSION
@@ -47,9 +47,8 @@ class RunConfig:
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in {"epochs": 1, "val_every": 1, "save_every": 0}.items():
-            if getattr(self, name) < least:
-                raise UserError(f"--{name.replace('_', '-')} must be at least {least}, not {getattr(self, name)}.")
+        require_at_least(1, epochs=self.epochs, val_every=self.val_every)
+        require_at_least(0, save_every=self.save_every)
 
     def make_recipe(self) -> Recipe:
         # `augment` adds to the recipe's list, through the data module.

@@ -1,6 +1,7 @@
 """What the `train` command shows while it runs."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,14 +23,26 @@ class EpochProgress(TQDMProgressBar):
         bar.leave = False
         return bar
 
+    def init_validation_tqdm(self) -> Tqdm:
+        # A second bar needs a cursor that moves, which a log file does not have.
+        return super().init_validation_tqdm() if sys.stdout.isatty() else Tqdm(disable=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # Leave the message a line of its own.
+        for bar in (self._val_progress_bar, self._train_progress_bar):
+            if bar is not None:
+                bar.close()
+
     def get_metrics(
         self, trainer: Trainer, pl_module: LightningModule
     ) -> dict[str, int | str | float | dict[str, float]]:
         return {"loss": trainer.progress_bar_metrics.get("train/loss", "")}
 
     def on_train_epoch_start(self, trainer: Trainer, *_: object) -> None:
-        super().on_train_epoch_start(trainer)
-        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}")
+        self.train_progress_bar.set_description(
+            f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}", refresh=False
+        )
+        self.train_progress_bar.reset(self.total_train_batches)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)

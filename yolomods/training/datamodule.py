@@ -15,7 +15,7 @@ from yolomods.data.augment import build_augmentations
 from yolomods.data.dataset import Split
 from yolomods.data.discover import read_dataset
 from yolomods.data.samples import Item, ScoringSamples, TrainingSamples, collate
-from yolomods.errors import UserError
+from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import default_workers
 from yolomods.training.length import planned_epochs
 from yolomods.training.recipe import make_recipe
@@ -67,14 +67,12 @@ class DetectionDataModule(LightningDataModule):
         super().__init__()
         self.imgsz, self.batch_size, self.workers = imgsz, batch_size, workers
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        if batch_size < 1 or self.seed < 0 or (workers or 0) < 0:
-            raise UserError("The batch size must be at least 1, and the seed and the workers at least 0.")
+        require_at_least(1, batch=batch_size)
+        require_at_least(0, seed=self.seed, workers=workers)
         self.augment = (augment,) if isinstance(augment, str) else tuple(augment)
         build_augmentations(self.augment)
         self.split_names = {"train": train_split, "val": val_split, "test": test_split}
         self.dataset = read_dataset(data, data_format)
-        for line in self.dataset.notes.lines():
-            rank_zero_info(line)
 
     @property
     def num_classes(self) -> int:
@@ -87,6 +85,8 @@ class DetectionDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.require_splits(validation=self.trainer is None or bool(self.trainer.limit_val_batches))
+        for line in self.dataset.notes.lines():
+            rank_zero_info(line)
 
     def require_splits(self, validation: bool = True) -> None:
         """Refuse, before the first step, splits that cannot be trained on or scored."""

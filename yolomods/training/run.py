@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
             max_epochs=config.epochs,
             check_val_every_n_epoch=config.val_every,
             num_sanity_val_steps=0,
-            callbacks=[EpochProgress(), record],
+            callbacks=[EpochProgress(refresh_rate=1 if sys.stdout.isatty() else 20), record],
             plugins=[AtomicCheckpointIO()],
             logger=False,
             enable_model_summary=False,

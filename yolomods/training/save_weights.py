@@ -6,7 +6,7 @@ from typing import cast
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from yolomods.errors import UserError
+from yolomods.errors import UserError, require_at_least
 from yolomods.training.module import DetectionModule
 
 
@@ -16,8 +16,7 @@ class SaveWeights(Checkpoint):
     """
 
     def __init__(self, folder: str | Path, every: int = 0) -> None:
-        if every < 0:
-            raise UserError(f"Weights cannot be kept every {every} epochs.")
+        require_at_least(0, every=every)
         self.folder, self.every = Path(folder), every
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
