@@ -15,7 +15,7 @@ SHEET_GAP = 6
 
 def class_colour(label: int) -> tuple[int, int, int]:
     """Hues a golden angle apart, so that any few classes differ clearly."""
-    red, green, blue = colorsys.hsv_to_rgb((0.58 + label * 0.381966) % 1, 0.75, 1)
+    red, green, blue = colorsys.hsv_to_rgb((0.58 + label * 0.381966) % 1, 0.6, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
