@@ -27,6 +27,10 @@ def select(found: Detections, rows: Tensor | slice) -> Detections:
     return {"boxes": found["boxes"][rows], "scores": found["scores"][rows], "labels": found["labels"][rows]}
 
 
+def on_cpu(found: Detections) -> Detections:
+    return {"boxes": found["boxes"].cpu(), "scores": found["scores"].cpu(), "labels": found["labels"].cpu()}
+
+
 def complete_iou(a: Tensor, b: Tensor) -> Tensor:
     """CIoU = IoU - rho^2/d^2 - alpha*v between broadcast (..., 4) boxes (arXiv 1911.08287). Finite for flat boxes."""
     ax1, ay1, ax2, ay2 = a.unbind(-1)
@@ -59,21 +63,23 @@ class Letterbox(NamedTuple):
         return cls(source_width, source_height, width, height, (size - width) // 2, (size - height) // 2)
 
     def to_canvas(self, boxes: Tensor) -> Tensor:
-        return boxes * self._scale(boxes) + boxes.new_tensor([self.left, self.top] * 2)
+        return boxes * boxes.new_tensor(self.scale) + boxes.new_tensor([self.left, self.top] * 2)
 
     def to_source(self, boxes: Tensor) -> Tensor:
         """Undo the letterbox, and clip to the picture."""
-        moved = (boxes - boxes.new_tensor([self.left, self.top] * 2)) / self._scale(boxes)
+        moved = (boxes - boxes.new_tensor([self.left, self.top] * 2)) / boxes.new_tensor(self.scale)
         return moved.clamp(min=0).minimum(boxes.new_tensor([self.source_width, self.source_height] * 2))
 
     def restore(self, found: Detections) -> Detections:
         """Detections in source pixels, on the CPU, without those that lie wholly in the padding."""
-        boxes = self.to_source(found["boxes"].cpu())
-        restored: Detections = {"boxes": boxes, "scores": found["scores"].cpu(), "labels": found["labels"].cpu()}
+        restored = on_cpu(found)
+        restored["boxes"] = boxes = self.to_source(restored["boxes"])
         return select(restored, (boxes[:, 2:] > boxes[:, :2]).all(1))
 
-    def _scale(self, like: Tensor) -> Tensor:
-        return like.new_tensor([self.width / self.source_width, self.height / self.source_height] * 2)
+    @property
+    def scale(self) -> list[float]:
+        """The factor from source to canvas for each of a box's four coordinates."""
+        return [self.width / self.source_width, self.height / self.source_height] * 2
 
 
 def suppress(

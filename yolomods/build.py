@@ -10,6 +10,7 @@ import torch
 from yolomods.errors import UserError, listed
 from yolomods.model import Detector
 from yolomods.networks.presets import preset_graph
+from yolomods.precision import first_not_finite
 from yolomods.weights.file import StoredModel, read_safetensors
 from yolomods.weights.transfer import transfer_weights
 from yolomods.weights.ultralytics import read_ultralytics
@@ -88,9 +89,8 @@ def read_weights(path: str | Path) -> StoredModel:
     with path.open("rb") as file:
         pickled = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
     stored = read_ultralytics(path) if pickled else read_safetensors(path)
-    for key, tensor in stored.tensors.items():
-        if not tensor.isfinite().all():
-            raise UserError(f"{path} is damaged: {key} is not finite.")
+    if (key := first_not_finite(stored.tensors)) is not None:
+        raise UserError(f"{path} is damaged: {key} is not finite.")
     if pickled:
         log.warning("%s was trained with Ultralytics, which licenses such weights under AGPL-3.0.", path)
     return stored

@@ -53,6 +53,10 @@ def set_threads(threads: int | None) -> None:
         torch.set_num_threads(threads)
 
 
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def default_workers(device: torch.device, devices: int = 1) -> int:
     """Loader processes per device. A GPU waits for its loader; a CPU needs its cores for the network."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

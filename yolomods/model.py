@@ -19,7 +19,7 @@ from yolomods.heads import HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
 from yolomods.networks.network import Network
-from yolomods.precision import as_network_input
+from yolomods.precision import as_network_input, first_not_finite
 from yolomods.spec import Graph
 from yolomods.weights.file import StoredModel, write_safetensors
 
@@ -30,7 +30,7 @@ class Detector(Network):
     """What `build_model` and `load_model` return.
 
     `class_names` and `imgsz` are `None` until they are given or training sets them. `origin` says where the
-    network and its weights came from. Training and scoring use only `compute_losses` and `detect`.
+    network and its weights came from. Training and scoring run it only through `compute_losses` and `detect`.
     """
 
     def __init__(
@@ -171,9 +171,8 @@ class Detector(Network):
             self.class_names = list(class_names)
 
     def require_finite(self, consequence: str) -> None:
-        for key, tensor in self.nodes.state_dict().items():
-            if not tensor.isfinite().all():
-                raise UserError(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
+        if (key := first_not_finite(self.nodes.state_dict())) is not None:
+            raise UserError(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

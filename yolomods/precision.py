@@ -1,5 +1,7 @@
 """Helpers for the arithmetic that must not run in 16 bits."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,11 @@ from torch import Tensor
 def at_least_float32(x: Tensor) -> Tensor:
     """Widen 16-bit values; float64 stays float64."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    """The key of the first tensor that holds a NaN or an infinity."""
+    return next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None)
 
 
 def no_autocast(device: torch.device) -> torch.autocast:

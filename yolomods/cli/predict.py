@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from yolomods.build import load_model
-from yolomods.data.images import SUFFIXES, find_pictures, is_picture, read_picture
+from yolomods.data.images import SUFFIXES, is_picture, read_picture
 from yolomods.errors import UserError, listed
 from yolomods.files import OutputFolder, visible_files, write_csv, write_json
 from yolomods.hardware import parse_device, set_threads
@@ -31,7 +31,7 @@ def predict(
     device: str | None = None,
     threads: int | None = None,
 ) -> Path:
-    """Find object(s) in a picture or a folder, and draw, list and count them.
+    """Find objects in a picture or a folder, and draw, list and count them.
 
     Args:
         weights: A .safetensors file, or an Ultralytics YOLOv8 .pt.
@@ -50,7 +50,7 @@ def predict(
     """
     place, source = OutputFolder.of(out, "predict"), Path(source).expanduser()
     place.check([source])
-    pictures = _named_pictures(source)
+    pictures, others = _list_source(source)
     set_threads(threads)
     model = load_model(weights).to(parse_device(device))
     names = model.label_names
@@ -66,6 +66,7 @@ def predict(
         except UserError as error:
             unreadable.append(str(error))
             continue
+        # From the path, not `picture`: a large JPEG is then decoded at reduced size, exactly as in scoring.
         (found,) = model.predict([path], **options)
         results += coco_results(found, image_id, name)
         counts[name] = Counter(found["labels"].tolist())
@@ -81,23 +82,24 @@ def predict(
     rows = ([name, *(count[label] for label in labels), count.total()] for name, count in counts.items())
     write_csv(folder / "counts.csv", [["file_name", *(names[label] for label in labels), "total"], *rows])
     print(f"Found {len(results)} objects in {len(counts)} picture(s). The drawn pictures are in {folder / 'pictures'}.")
-    if others := Counter(file.suffix.lower() for file in visible_files(source) if not is_picture(file)):
+    if others:
         log.warning("Files of other kinds were skipped: %s.", listed(f"{n} {suffix}" for suffix, n in others.items()))
     if unreadable:
         raise UserError(f"{len(unreadable)} picture(s) were left out. {listed(unreadable, 3)}")
     return folder
 
 
-def _named_pictures(source: Path) -> dict[str, Path]:
-    """Each picture under its path within the source."""
+def _list_source(source: Path) -> tuple[dict[str, Path], Counter[str]]:
+    """Each picture under its path within the source, and how many other files there are of each suffix."""
     if source.is_file():
-        return {source.name: source}
+        return {source.name: source}, Counter()
     if not source.exists():
         raise UserError(f"There is no picture or folder at {source}.")
-    pictures = find_pictures(source)
+    files = visible_files(source)
+    pictures = {file.relative_to(source).as_posix(): file for file in files if is_picture(file)}
     if not pictures:
         raise UserError(f"There are no pictures in {source}, of the kinds {listed(sorted(SUFFIXES), 20)}.")
-    return {path.relative_to(source).as_posix(): path for path in pictures}
+    return pictures, Counter(file.suffix.lower() for file in files if not is_picture(file))
 
 
 def _drawn_name(name: str, taken: Container[str]) -> str:

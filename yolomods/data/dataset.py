@@ -38,6 +38,10 @@ class Truth(NamedTuple):
     ignored: NDArray[np.bool_]
     areas: NDArray[np.float32]
 
+    def wanted(self) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """The boxes and labels that are learnt and scored: all but the ignored ones."""
+        return self.boxes[~self.ignored], self.labels[~self.ignored]
+
 
 class Notes:
     """What reading changed or left out: for each kind of event, the places where it happened."""

@@ -1,12 +1,14 @@
 """The one decoder and the one resize that training, scoring and prediction share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
 
 from yolomods.boxes import PAD_VALUE, Letterbox
 from yolomods.errors import UserError, first_line, listed
@@ -85,6 +87,11 @@ def pad_to_square(pixels: Pixels, place: Letterbox, size: int) -> Pixels:
     canvas = np.full((size, size, 3), PAD_VALUE, np.uint8)
     canvas[place.top : place.top + place.height, place.left : place.left + place.width] = pixels
     return canvas
+
+
+def as_batch(pictures: Sequence[Pixels]) -> Tensor:
+    """Pictures of one size as a channels-last uint8 batch of shape (B, 3, H, W)."""
+    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
 
 
 @contextmanager

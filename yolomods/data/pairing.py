@@ -14,8 +14,9 @@ def nearest(candidates: Sequence[Path], to: Path, split: str | None, root: Path)
         shared_folders = len(set(candidate.parents) & set(to.parents))
         return candidate.parent == to.parent, folder_split(candidate, root) == split, shared_folders
 
-    best = max(map(closeness, candidates), default=None)
-    closest = [candidate for candidate in candidates if closeness(candidate) == best]
+    ranks = list(map(closeness, candidates))
+    best = max(ranks, default=None)
+    closest = [candidate for candidate, rank in zip(candidates, ranks, strict=True) if rank == best]
     if len(closest) > 1:
         raise UserError(f"{to} could refer to any of {listed(closest)}. Rename or remove all but one.")
     return closest[0] if closest else None

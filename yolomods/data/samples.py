@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, get_worker_info
 from yolomods.boxes import Letterbox
 from yolomods.data.augment import Augmentation, Mosaic, Movement, Recolouring, Sample
 from yolomods.data.dataset import Split
-from yolomods.data.images import Pixels, pad_to_square, read_resized
+from yolomods.data.images import Pixels, as_batch, pad_to_square, read_resized
 from yolomods.data.warp import warp
 
 Item = tuple[Pixels, dict[str, Any]]
@@ -30,10 +30,8 @@ def _convert(targets: Sequence[dict[str, Any]], to: Callable[[Any], Any]) -> lis
 
 
 def collate(items: Sequence[Item]) -> Batch:
-    """A channels-last uint8 batch of shape (B, 3, H, W), and its targets."""
     pixels, targets = zip(*items, strict=True)
-    batch = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
-    return batch, _TargetList(targets) if get_worker_info() else list(targets)
+    return as_batch(pixels), _TargetList(targets) if get_worker_info() else list(targets)
 
 
 class TrainingSamples(Dataset[Item]):
@@ -88,9 +86,8 @@ class TrainingSamples(Dataset[Item]):
         if index not in self._cache and pixels.nbytes <= self._cache_room:
             self._cache[index] = pixels, place
             self._cache_room -= pixels.nbytes
-        truth = self.split.truth(index)
-        scale = np.array([place.width / place.source_width, place.height / place.source_height] * 2, np.float32)
-        return Sample(pixels, truth.boxes[~truth.ignored] * scale, truth.labels[~truth.ignored]), place
+        boxes, labels = self.split.truth(index).wanted()
+        return Sample(pixels, boxes * np.array(place.scale, np.float32), labels), place
 
 
 class ScoringSamples(Dataset[Item]):
@@ -106,9 +103,10 @@ class ScoringSamples(Dataset[Item]):
     def __getitem__(self, index: int) -> Item:
         pixels, place = read_resized(self.split.paths[index], self.imgsz)
         truth = self.split.truth(index)
+        boxes, labels = truth.wanted()
         target = {
-            "boxes": place.to_canvas(torch.from_numpy(truth.boxes[~truth.ignored])),
-            "labels": torch.from_numpy(truth.labels[~truth.ignored]),
+            "boxes": place.to_canvas(torch.from_numpy(boxes)),
+            "labels": torch.from_numpy(labels),
             "image_id": index,
             "letterbox": place,
             "truth": truth,

@@ -32,7 +32,7 @@ def score_detections(
     """Score each picture's detections against its truth, both in the same pixels."""
     if not all(found["boxes"].isfinite().all() and found["scores"].isfinite().all() for found in detections):
         raise UserError("Detections that are not finite cannot be scored.")
-    labels = [truth.labels[~truth.ignored] for truth in truths]
+    labels = [truth.wanted()[1] for truth in truths]
     counts = np.bincount(np.concatenate([np.zeros(0, np.int64), *labels]), minlength=len(class_names))
     if not counts.any():
         raise UserError("There are no labelled boxes to score against.")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolomods.boxes import Detections
+from yolomods.boxes import Detections, on_cpu
 from yolomods.data.dataset import Truth
 from yolomods.heads import Targets
 from yolomods.model import Detector
@@ -28,8 +28,7 @@ def collect(
         images, conf=SCORING_CONF, iou=SCORING_IOU, max_det=max(max_det, KEPT_PER_PICTURE), multi_label=True
     )
     pairs = []
-    for found, target in zip(batch, targets, strict=True):
-        found = {"boxes": found["boxes"].cpu(), "scores": found["scores"].cpu(), "labels": found["labels"].cpu()}
+    for found, target in zip(map(on_cpu, batch), targets, strict=True):
         if class_order is not None:
             found["labels"] = torch.tensor(class_order)[found["labels"]]
         if "letterbox" in target:

@@ -23,8 +23,8 @@ def confusion_matrix(
     counts = np.zeros((num_classes + 1, num_classes + 1), np.int64)
     for truth, found in zip(truths, detections, strict=True):
         found = select(found, found["scores"] >= conf)
-        boxes, labels = torch.from_numpy(truth.boxes[~truth.ignored]), truth.labels[~truth.ignored]
-        overlaps, free = box_iou(found["boxes"], boxes).numpy(), np.ones(len(labels), np.bool_)
+        boxes, labels = truth.wanted()
+        overlaps, free = box_iou(found["boxes"], torch.from_numpy(boxes)).numpy(), np.ones(len(labels), np.bool_)
         for index in found["scores"].argsort(descending=True, stable=True).tolist():
             available, predicted = overlaps[index] * free, int(found["labels"][index])
             if available.max(initial=0) >= MATCH_IOU:

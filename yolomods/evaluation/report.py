@@ -72,9 +72,10 @@ def _examples(evaluation: Evaluation, names: list[str], conf: float) -> Image.Im
     split, panels = evaluation.split, []
     for index in np.linspace(0, len(split) - 1, min(EXAMPLES, len(split))).round().astype(int).tolist():
         pixels, place = read_resized(split.paths[index], EXAMPLE_SIZE)
-        picture, truth = Image.fromarray(pad_to_square(pixels, place, EXAMPLE_SIZE)), split.truth(index)
-        boxes = place.to_canvas(torch.from_numpy(truth.boxes[~truth.ignored])).tolist()
-        panels.append(draw_boxes(picture, boxes, truth.labels[~truth.ignored].tolist(), names))
+        picture = Image.fromarray(pad_to_square(pixels, place, EXAMPLE_SIZE))
+        true_boxes, true_labels = split.truth(index).wanted()
+        boxes = place.to_canvas(torch.from_numpy(true_boxes)).tolist()
+        panels.append(draw_boxes(picture, boxes, true_labels.tolist(), names))
         found = select(evaluation.detections[index], evaluation.detections[index]["scores"] >= conf)
         boxes = place.to_canvas(found["boxes"]).tolist()
         panels.append(draw_boxes(picture, boxes, found["labels"].tolist(), names, found["scores"].tolist()))

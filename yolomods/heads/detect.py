@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
+from yolomods.hardware import in_process_group
 from yolomods.heads.assigner import Targets, TaskAlignedAssigner
 from yolomods.heads.loss import DetectionLoss, Losses
 from yolomods.heads.output import HeadOutput, decode, make_anchors
@@ -48,8 +49,8 @@ class DetectHead(nn.Module):
 
     def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
         # Only in training: outside it, processes need not see the same number of batches.
-        shared = self.training and torch.is_grad_enabled() and distributed.is_available()
-        return self.criterion(raw, targets, across_processes=shared and distributed.is_initialized())
+        shared = self.training and torch.is_grad_enabled() and in_process_group()
+        return self.criterion(raw, targets, across_processes=shared)
 
     def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
         return decode(raw)

@@ -35,7 +35,6 @@ def make_anchors(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor
 
 def decode_boxes(box_logits: Tensor, anchors: Tensor, strides: Tensor | float) -> Tensor:
     """(..., 4, bins) logits as (..., 4) boxes: each side lies at its distribution's expected distance."""
-    # Bins go before the sides: a softmax over a short last axis is several times slower on a CPU.
     shares = at_least_float32(box_logits).movedim(-1, 0).softmax(0)
     steps = torch.arange(shares.shape[0], device=shares.device, dtype=shares.dtype)
     distances = (shares * steps.view(-1, *[1] * (shares.ndim - 1))).sum(0) * strides

@@ -33,11 +33,11 @@ def draw_boxes(
     for box, label in zip(boxes[::-1], labels[::-1], strict=True):
         pen.rectangle(tuple(box), outline=class_colour(label), width=line)
     for index in reversed(range(len(boxes) if len(boxes) <= MAX_CAPTIONS else 0)):
-        text = names[labels[index]] + (f" {scores[index]:.2f}" if scores else "")
-        width, height = pen.textlength(" ".join(text.split()), font) + 4, font.size * 1.25
+        text = " ".join(names[labels[index]].split() + ([f"{scores[index]:.2f}"] if scores else []))
+        width, height = pen.textlength(text, font) + 4, font.size * 1.25
         left, top = max(min(boxes[index][0], drawn.width - width), 0), max(boxes[index][1] - height, 0)
         pen.rectangle((left, top, left + width, top + height), class_colour(labels[index]))
-        pen.text((left + 2, top), " ".join(text.split()), "black", font)
+        pen.text((left + 2, top), text, "black", font)
     return drawn
 
 

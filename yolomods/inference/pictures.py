@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from yolomods.boxes import Detections
-from yolomods.data.images import Picture, pad_to_square, read_resized
+from yolomods.data.images import Picture, as_batch, pad_to_square, read_resized
 
 
 def detect_in_pictures(
@@ -17,6 +15,6 @@ def detect_in_pictures(
     """Each picture's detections in its own pixels. `detect` is given uint8 batches of shape (B, 3, imgsz, imgsz)."""
     remaining = iter(pictures)
     while resized := [read_resized(picture, imgsz) for picture in islice(remaining, batch_size)]:
-        batch = np.stack([pad_to_square(pixels, place, imgsz) for pixels, place in resized])
-        for (_, place), found in zip(resized, detect(torch.from_numpy(batch).permute(0, 3, 1, 2)), strict=True):
+        batch = as_batch([pad_to_square(pixels, place, imgsz) for pixels, place in resized])
+        for (_, place), found in zip(resized, detect(batch), strict=True):
             yield place.restore(found)

@@ -1,14 +1,12 @@
 """A convolution whose kernel is mixed anew for each picture."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yolomods.errors import UserError
 from yolomods.layers.folding import norm_as_affine
-from yolomods.layers.parts import batch_norm
+from yolomods.layers.parts import batch_norm, uniform_kernel
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
@@ -36,9 +34,7 @@ class DynamicConv(nn.Module):
         hidden = max(in_channels // 4, kernels)
         self.router = nn.Sequential(nn.Linear(in_channels, hidden), nn.ReLU(), nn.Linear(hidden, kernels))
         # The kernels share the first axis, because `.to(memory_format=channels_last)` refuses rank 5.
-        self.weight = nn.Parameter(torch.empty(kernels * out_channels, in_channels, kernel_size, kernel_size))
-        bound = 1 / math.sqrt(in_channels * kernel_size**2)
-        nn.init.uniform_(self.weight, -bound, bound)
+        self.weight = uniform_kernel(kernels * out_channels, in_channels, kernel_size)
         self.bias = nn.Parameter(torch.zeros(kernels, out_channels))
         self.norm: nn.Module = batch_norm(out_channels)
 

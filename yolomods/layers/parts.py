@@ -1,5 +1,6 @@
 """Small pieces that several layers share."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -18,6 +19,12 @@ LayerFactory = Callable[..., nn.Module]
 
 def batch_norm(channels: int) -> nn.BatchNorm2d:
     return nn.BatchNorm2d(channels, eps=NORM_EPS, momentum=NORM_MOMENTUM)
+
+
+def uniform_kernel(filters: int, in_channels: int, size: int) -> nn.Parameter:
+    """A convolution's weight, uniform in +-1 / sqrt(fan-in)."""
+    bound = 1 / math.sqrt(in_channels * size**2)
+    return nn.Parameter(torch.empty(filters, in_channels, size, size).uniform_(-bound, bound))
 
 
 def reduced(channels: int, reduction: int) -> int:

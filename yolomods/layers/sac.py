@@ -1,12 +1,10 @@
 """Switchable atrous convolution."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from yolomods.layers.parts import batch_norm, spatial_mean
+from yolomods.layers.parts import batch_norm, spatial_mean, uniform_kernel
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
@@ -25,9 +23,7 @@ class SAC(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 3) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(out_channels, in_channels, kernel_size, kernel_size))
-        bound = 1 / math.sqrt(in_channels * kernel_size**2)
-        nn.init.uniform_(self.weight, -bound, bound)
+        self.weight = uniform_kernel(out_channels, in_channels, kernel_size)
         self.delta = nn.Parameter(torch.zeros_like(self.weight))
         self.context_before = _constant_conv(in_channels, in_channels, 0.0)
         self.switch = _constant_conv(in_channels, 1, 1.0)

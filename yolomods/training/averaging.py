@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import distributed, nn
 
+from yolomods.hardware import in_process_group
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -29,6 +31,6 @@ class WeightAverage(Generic[Model]):
 
     def synchronize(self) -> None:
         """Give every process the first one's batch-norm statistics; the parameters agree already."""
-        if distributed.is_available() and distributed.is_initialized():
+        if in_process_group():
             for buffer in self.model.buffers():
                 distributed.broadcast(buffer, 0)

@@ -80,11 +80,11 @@ class DetectionModule(LightningModule):
             raise UserError("A fused model has no batch norms left to train. Train the original.")
         self._class_order: list[int] | None = None
         if isinstance(data, DetectionDataModule):
-            self.model.check_size(data.imgsz)
             if stage == "fit":
                 self.model.check_training_size(data.imgsz)
                 self.model.adopt_classes(data.num_classes, data.class_names)
             else:
+                self.model.check_size(data.imgsz)
                 self._class_order = self.model.class_order(data.num_classes, data.class_names)
         self.model.to(memory_format=torch.channels_last)
 
@@ -142,10 +142,7 @@ class DetectionModule(LightningModule):
         self.model.imgsz = self.averaged_model.imgsz = max(images.shape[2:])
         follow_plan(self.trainer.optimizers, self.plan, self.current_epoch, index)
         self._pending_batches += 1
-        # Nothing is carried over an epoch's end, so a checkpoint there is complete.
-        steps = (
-            self._pending_batches >= self.plan.accumulate_at(self.current_epoch, index) or self.trainer.is_last_batch
-        )
+        steps = self.plan.ends_step(self.current_epoch, index, self._pending_batches)
         strategy = self.trainer.strategy
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) and not steps else nullcontext():
             losses = self.model.compute_losses(images, targets)

@@ -85,15 +85,20 @@ class Plan:
     def accumulate_at(self, epoch: int, batch: int) -> int:
         return round(self._warming(epoch, batch, self.warmup_accumulate, self.accumulate))
 
+    def ends_step(self, epoch: int, batch: int, pending: int) -> bool:
+        """Whether the optimiser steps after this batch, the last of `pending` whose gradients have been summed."""
+        # Nothing is carried over an epoch's end, so a checkpoint there is complete.
+        return pending >= self.accumulate_at(epoch, batch) or batch + 1 == self.batches_per_epoch
+
     def steps(self) -> int:
-        """The optimiser steps in the whole run. Each epoch's last batch ends one."""
+        """The optimiser steps in the whole run."""
         warming = min(math.ceil(self.warmup_batches / self.batches_per_epoch), self.epochs)
         steps = (self.epochs - warming) * math.ceil(self.batches_per_epoch / self.accumulate)
         for epoch in range(warming):
             pending = 0
             for batch in range(self.batches_per_epoch):
                 pending += 1
-                if pending >= self.accumulate_at(epoch, batch) or batch + 1 == self.batches_per_epoch:
+                if self.ends_step(epoch, batch, pending):
                     steps, pending = steps + 1, 0
         return steps
 

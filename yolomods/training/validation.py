@@ -12,6 +12,7 @@ from yolomods.errors import UserError
 from yolomods.evaluation.coco import detection_cap, score_detections
 from yolomods.evaluation.collect import collect
 from yolomods.evaluation.scores import Scores
+from yolomods.hardware import in_process_group
 from yolomods.heads import Targets
 from yolomods.model import Detector
 from yolomods.precision import no_autocast
@@ -41,7 +42,7 @@ class ScoringPass:
         return score_detections(truths, detections, names)
 
     def _gather(self) -> list[tuple[Truth, Detections]]:
-        if not (distributed.is_available() and distributed.is_initialized()):
+        if not in_process_group():
             return self.pairs
         shards: list[Any] = [None] * distributed.get_world_size()
         distributed.all_gather_object(shards, self.pairs)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -43,7 +44,9 @@ def write_safetensors(path: Path, model: StoredModel) -> None:
         "origin": model.origin,
     }
     tensors = {
-        key: (at_least_float32(tensor) if tensor.is_floating_point() else tensor).cpu().contiguous().clone()
+        key: (at_least_float32(tensor) if tensor.is_floating_point() else tensor).to(
+            "cpu", memory_format=torch.contiguous_format, copy=True
+        )
         for key, tensor in model.tensors.items()
     }
     write_atomically(path, safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(description)}))
