@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint diagrams
+.PHONY: demo test test-mixes lint diagrams
 
 demo: .venv/.installed
 	$(BIN)/yolomods demo
 
 test: .venv/.installed
 	$(BIN)/pytest -q
+
+test-mixes: .venv/.installed
+	$(BIN)/pytest -q tests/test_mixes.py --all-mixes
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -1,10 +1,19 @@
+import sys
 from pathlib import Path
 
 import pytest
 
+from yolomods import registry
+from yolomods.data import augment  # noqa: F401
 from yolomods.data.shapes import generate_shapes
+from yolomods.networks.mods import MODS
+from yolomods.networks.presets import PRESETS
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-mixes", action="store_true", help="try all 256 subsets of the papers' mods, not a sample")
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +33,18 @@ def shapes(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def own_names(monkeypatch, tmp_path):
+    """Whatever a test registers, or imports from its folder, is forgotten after it."""
+    for each in (MODS, *(value for value in vars(registry).values() if isinstance(value, registry.Registry))):
+        monkeypatch.setattr(each, "_entries", dict(each._entries))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    presets, modules = set(PRESETS), set(sys.modules)
+    yield
+    for name in set(PRESETS) - presets:
+        del PRESETS[name]
+    for name in set(sys.modules) - modules:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from yolomods import Detector
+from yolomods.networks.presets import find_preset
 from yolomods.spec import node
 
 PRESETS = ["rss-yolov8n", "rss-lean-yolov8n", "potato-yolov8n"]
@@ -47,6 +48,17 @@ def tiny_model(num_classes=3, seed=0, class_names=None):
         node("head", "detect", "p3", "p4", bins=8),
     )
     return Detector(graph, num_classes, class_names, {"model": "tiny"}, seed)
+
+
+def graph_of(name, mods=(), backbone=None):
+    return find_preset(name).plus(mods, backbone).compose().graph
+
+
+def every_parameter_learns(model, targets):
+    """On a batch that is not square."""
+    model.zero_grad()
+    model.loss(model(torch.rand(len(targets), 3, 96, 128)), targets).total.backward()
+    return all(each.grad is not None and each.grad.isfinite().all() for each in model.parameters())
 
 
 def target(boxes, labels):

@@ -1,14 +1,16 @@
 """A box drawn into a picture is still where its label says, after any augmentation."""
 
 import colorsys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from yolomods import UserError
-from yolomods.data.augment import HSV, Brightness, GaussianNoise, Sample, build_augmentations
+from yolomods import UserError, register_augmentation
+from yolomods.data.augment import HSV, Brightness, GaussianNoise
+from yolomods.data.augmentation import Movement, Sample, build_augmentations
 from yolomods.data.dataset import Labelled, LabelledPicture, Notes, Split
 from yolomods.data.samples import TrainingSamples
 from yolomods.data.warp import warp
@@ -116,3 +118,62 @@ def test_a_repeated_name_adjusts_the_first():
 def test_mistakes_are_named(written, message):
     with pytest.raises(UserError, match=message):
         build_augmentations([written])
+
+
+def test_mixup_blends_two_samples_and_keeps_the_boxes_of_both(split):
+    plain = [samples(split)[0, index] for index in range(3)]
+    shares = []
+    for key in np.ndindex(10, 3):
+        pixels, target = samples(split, "mixup(p=1)")[key]
+        first, second = (plain[label] for label in target["labels"])
+        assert first is plain[key[1]]
+        assert target["boxes"].tolist() == first[1]["boxes"].tolist() + second[1]["boxes"].tolist()
+        if first is not second:
+            difference = (first[0].astype(float) - second[0]).ravel()
+            shares.append(share := (pixels.astype(float) - second[0]).ravel() @ difference / (difference @ difference))
+            assert np.abs(share * first[0] + (1 - share) * second[0] - pixels).max() <= 1
+    # Beta(32, 32) has a deviation of 0.062.
+    assert np.mean(shares) == pytest.approx(0.5, abs=0.05) and 0.03 < np.std(shares) < 0.1
+
+
+def test_own_augmentations_as_a_function_a_class_and_a_movement(split, own_names):
+    @register_augmentation("fill")
+    def fill(sample, rng, level=7):
+        return sample._replace(pixels=np.full_like(sample.pixels, level))
+
+    @register_augmentation("borrow")
+    class Borrow:
+        def __init__(self, times):
+            self.times = times
+
+        def __call__(self, sample, rng, draw):
+            return sample.pixels, [draw().boxes[0] for _ in range(self.times)], [0] * self.times
+
+    @register_augmentation("nudge")
+    @dataclass(frozen=True)
+    class Nudge(Movement):
+        pixels: int = 16
+
+        def matrix(self, rng):
+            return np.array([[1, 0, self.pixels / SIZE], [0, 1, 0], [0, 0, 1]])
+
+    filled = [(samples(split, "fill(level=200, p=0.25)")[epoch, 0][0] == 200).all() for epoch in range(80)]
+    assert 10 <= sum(filled) <= 30
+    assert samples(split, "borrow(times=4)")[0, 0][1]["boxes"].shape == (4, 4)
+    moved = samples(split, "nudge(pixels=8)")[0, 0][1]["boxes"] - samples(split)[0, 0][1]["boxes"]
+    assert moved.tolist() == [[8, 0, 8, 0]]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda sample, rng: sample.pixels,
+        lambda sample, rng: sample._replace(pixels=sample.pixels / 255),
+        lambda sample, rng: sample._replace(pixels=sample.pixels[1:]),
+        lambda sample, rng: sample._replace(labels=[]),
+    ],
+)
+def test_an_augmentation_that_breaks_a_sample_is_named(split, own_names, wrong):
+    register_augmentation("wrong")(wrong)
+    with pytest.raises(UserError, match="'wrong' must return"):
+        samples(split, "wrong")[0, 0]

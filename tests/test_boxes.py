@@ -11,14 +11,6 @@ def random_boxes(count):
     return torch.cat((corners, corners + 1 + torch.rand(count, 2) * 60), 1)
 
 
-def test_ciou_and_its_gradient_match_torchvision():
-    torch.manual_seed(0)
-    a, b = random_boxes(300).double().requires_grad_(), random_boxes(300).double()
-    ours, theirs = 1 - complete_iou(a, b), ops.complete_box_iou_loss(a, b)
-    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), a)[0] for each in (ours, theirs)), atol=1e-6, rtol=0)
-
-
 def test_ciou_is_finite_for_flat_and_equal_boxes():
     a = torch.tensor([[5.0, 5, 5, 5], [0, 3, 9, 3], [3, 0, 3, 9], [1, 1, 8, 8]], requires_grad=True)
     for b in (a.detach(), torch.tensor([1.0, 1, 8, 8])):

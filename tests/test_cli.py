@@ -168,7 +168,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(here, work, capsys, command
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         run(f"{command} --help")
-    assert "--out" in capsys.readouterr().out
+    assert "--config" in capsys.readouterr().out
 
 
 def test_the_demo_says_where_its_pictures_are(capsys):

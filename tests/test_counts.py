@@ -3,11 +3,11 @@
 import pytest
 import torch
 from helpers import BIN_CONSTANTS, count
-from torch.utils.flop_counter import FlopCounterMode
 
 from yolomods import build_model
 from yolomods import layers as L
 from yolomods.layers.folding import fold_layers
+from yolomods.profiling import count_flops
 
 LAYER_COUNTS = [
     (L.Conv, (16, 32, 3), 4_672, 4_640),
@@ -38,24 +38,53 @@ LAYER_COUNTS = [
     (L.EMA, (64,), 176, 176),
     (L.EMA, (256,), 2_624, 2_624),
 ]
-PAPER_A = ["tfe", "ssff", "sdi"]
-NETWORK_COUNTS = [
-    ("yolov8n", [], 80, 3_157_200, 3_151_904, 8.744),
-    ("yolov8n", [], 7, 3_012_213, 3_007_013, 8.089),
-    ("yolov8n", [], 5, 3_011_823, 3_006_623, 8.087),
-    ("yolov8s", [], 80, 11_166_560, 11_156_544, 28.603),
-    ("yolov8m", [], 80, 25_902_640, 25_886_080, 78.937),
-    ("yolov8l", [], 80, 43_691_520, 43_668_288, 165.149),
-    ("yolov8x", [], 80, 68_229_648, 68_200_608, 257.804),
-    ("rss-yolov8n", [], 7, 4_537_252, 3_754_144, 11.564),
-    ("rss-lean-yolov8n", [], 7, 3_396_160, 3_390_252, 8.968),
-    ("potato-yolov8n", [], 5, 4_144_081, 4_138_449, 8.181),
-    ("potato-yolov8n", ["gsconv"], 5, 4_054_321, 4_048_689, 8.067),
-    ("yolov8n", ["tfe"], 7, 3_085_813, 3_079_653, 8.613),
-    ("yolov8n", [*PAPER_A, "se(branches=1)"], 7, 3_451_976, 3_445_556, 9.230),
-    ("yolov8n", [*PAPER_A, "dat"], 7, 3_548_488, 3_542_068, 9.469),
-    ("yolov8n", [*PAPER_A, "cbam"], 7, 3_452_270, 3_445_850, 9.232),
-    ("yolov8n", [*PAPER_A, "eca"], 7, 3_449_299, 3_442_879, 9.230),
+NAMED_COUNTS = [
+    ("yolov8n", 80, 3_157_200, 3_151_904, 8.744),
+    ("yolov8s", 80, 11_166_560, 11_156_544, 28.603),
+    ("yolov8m", 80, 25_902_640, 25_886_080, 78.937),
+    ("yolov8l", 80, 43_691_520, 43_668_288, 165.149),
+    ("yolov8x", 80, 68_229_648, 68_200_608, 257.804),
+    ("rss-yolov8n", 7, 4_537_252, 3_754_144, 11.564),
+    ("rss-lean-yolov8n", 7, 3_396_160, 3_390_252, 8.968),
+    ("potato-yolov8n", 5, 4_144_081, 4_138_449, 8.181),
+]
+# Mods on yolov8n, classes, parameters, deployed parameters, GFLOPs, deployed GFLOPs.
+PAPER_A_ROWS = [
+    ("", 7, 3_012_213, 3_007_013, 8.089, 8.089),
+    ("tfe", 7, 3_085_813, 3_079_653, 8.613, 8.613),
+    ("tfe ssff", 7, 3_115_712, 3_109_292, 8.810, 8.722),
+    ("tfe ssff sdi", 7, 3_449_288, 3_442_868, 9.230, 9.142),
+    ("tfe ssff sdi se", 7, 3_460_040, 3_453_620, 9.231, 9.142),
+    ("tfe ssff sdi se(branches=1)", 7, 3_451_976, 3_445_556, 9.230, 9.142),
+    ("tfe ssff sdi dat", 7, 3_548_488, 3_542_068, 9.469, 9.381),
+    ("tfe ssff sdi cbam", 7, 3_452_270, 3_445_850, 9.232, 9.144),
+    ("tfe ssff sdi eca", 7, 3_449_299, 3_442_879, 9.230, 9.142),
+    ("rcs-osa", 7, 4_089_425, 3_307_537, 10.422, 9.046),
+    ("rcs-osa tfe", 7, 4_163_025, 3_380_177, 10.947, 9.570),
+    ("rcs-osa tfe ssff", 7, 4_192_924, 3_409_816, 11.143, 9.679),
+    ("rcs-osa tfe ssff sdi", 7, 4_526_500, 3_743_392, 11.564, 10.099),
+    ("rcs-osa tfe ssff sdi se", 7, 4_537_252, 3_754_144, 11.564, 10.099),
+    ("rcs-osa tfe ssff sdi dat", 7, 4_625_700, 3_842_592, 11.803, 10.338),
+    ("rcs-osa tfe ssff sdi cbam", 7, 4_529_482, 3_746_374, 11.565, 10.101),
+    ("rcs-osa tfe ssff sdi eca", 7, 4_526_511, 3_743_403, 11.564, 10.099),
+    ("tfe(style=lean)", 7, 3_023_221, 3_017_637, 8.299, 8.299),
+    ("tfe(style=lean) ssff(style=lean)", 7, 3_057_344, 3_051_436, 8.548, 8.460),
+    ("tfe(style=lean) ssff(style=lean) sdi(style=lean)", 7, 3_385_408, 3_379_500, 8.968, 8.879),
+    ("tfe(style=lean) ssff(style=lean) sdi(style=lean) se", 7, 3_396_160, 3_390_252, 8.968, 8.879),
+    ("rcs-osa tfe(style=lean) ssff(style=lean) sdi(style=lean) se", 7, 4_473_372, 3_690_776, 11.301, 9.836),
+]
+PAPER_B_ROWS = [
+    ("", 5, 3_011_823, 3_006_623, 8.087, 8.087),
+    ("dynamic-conv", 5, 4_194_539, 4_188_859, 8.090, 8.090),
+    ("dynamic-conv sac", 5, 4_491_233, 4_485_889, 8.800, 8.800),
+    ("dynamic-conv sac slim-neck", 5, 4_140_609, 4_134_977, 8.089, 8.089),
+    ("dynamic-conv sac slim-neck ema", 5, 4_144_081, 4_138_449, 8.181, 8.181),
+    ("dynamic-conv sac slim-neck ema gsconv", 5, 4_054_321, 4_048_689, 8.067, 8.067),
+]
+P2_ROWS = [
+    ("p2", 80, 3_354_144, 3_348_240, 17.228, 17.228),
+    ("p2", 7, 2_927_484, 2_921_964, 12.190, 12.190),
+    ("p2", 5, 2_927_220, 2_921_700, 12.186, 12.186),
 ]
 
 
@@ -67,11 +96,32 @@ def test_layer(layer, args, parameters, deployed):
     assert count(module) == deployed
 
 
-@pytest.mark.parametrize(("name", "mods", "classes", "parameters", "deployed", "gflops"), NETWORK_COUNTS)
-def test_network(name, mods, classes, parameters, deployed, gflops):
-    model = build_model(name, classes, mods=mods).eval()
-    assert count(model) + BIN_CONSTANTS == parameters
+def costs(model):
+    """Parameters as they are published, and GFLOPs at 640."""
+    return count(model) + BIN_CONSTANTS, pytest.approx(sum(count_flops(model.to("meta"), 640).values()) / 1e9, abs=0.01)
+
+
+@pytest.mark.parametrize(("name", "classes", "parameters", "deployed", "gflops"), NAMED_COUNTS)
+def test_named_model(name, classes, parameters, deployed, gflops):
+    model = build_model(name, classes)
     assert count(model.fused()) + BIN_CONSTANTS == deployed
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model.to("meta")(torch.empty(1, 3, 640, 640, device="meta"))
-    assert counter.get_total_flops() / 1e9 == pytest.approx(gflops, abs=0.01)
+    assert costs(model) == (parameters, gflops)
+
+
+@pytest.mark.parametrize(
+    ("mods", "classes", "parameters", "deployed", "gflops", "deployed_gflops"), PAPER_A_ROWS + PAPER_B_ROWS + P2_ROWS
+)
+def test_ablation_row(mods, classes, parameters, deployed, gflops, deployed_gflops):
+    model = build_model("yolov8n", classes, mods=mods.split())
+    assert costs(model.fused()) == (deployed, deployed_gflops)
+    assert costs(model) == (parameters, gflops)
+
+
+def test_a_counter_of_layers_gives_paper_bs_figure():
+    """It sees only the convolutions that are modules, and so misses those of DynamicConv and SAC."""
+    model, seen = build_model("potato-yolov8n", 5).fused().to("meta"), []
+    for part in model.modules():
+        if isinstance(part, torch.nn.Conv2d):
+            part.register_forward_hook(lambda conv, _, output: seen.append(2 * output.numel() * conv.weight[0].numel()))
+    model(torch.empty(1, 3, 640, 640, device="meta"))
+    assert sum(seen) / 1e9 == pytest.approx(8.181 - 0.944 - 1.416, abs=0.01)

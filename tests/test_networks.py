@@ -1,18 +1,15 @@
-"""Graphs, mods and the runner."""
+"""The presets, and the module that runs a graph."""
 
-import random
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import PRESETS, calibrated, randomised, same_weights, target
+from helpers import PRESETS, calibrated, every_parameter_learns, graph_of, randomised, same_weights, target
 from torch import nn
 
 from yolomods import Detector, UserError, build_model, register_layer
-from yolomods.networks.mods import MODS
-from yolomods.networks.presets import preset_graph
-from yolomods.spec import find, insert_after, node, parse_call
+from yolomods.spec import find, insert_after, node
 
 
 @register_layer("test-two-levels")
@@ -23,12 +20,6 @@ class TwoLevels(nn.Module):
 
     def forward(self, x):
         return self.fine(x), self.coarse(x)
-
-
-def every_parameter_learns(model, targets):
-    model.zero_grad()
-    model.loss(model(torch.rand(len(targets), 3, 96, 128)), targets).total.backward()
-    return all(each.grad is not None and each.grad.isfinite().all() for each in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["yolov8n", *PRESETS])
@@ -49,25 +40,8 @@ def test_a_fused_preset_gives_the_same_output(name):
         fused.save("fused.safetensors")
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_mods_mix_in_any_order_and_each_has_an_effect(seed):
-    rng = random.Random(seed)
-    mods = rng.sample(["tfe", "ssff", "sdi", "dynamic-conv", "slim-neck", "gsconv", "ema"], 5)
-    mods += [rng.choice(["sac", "rcs-osa"]), rng.choice(["se", "dat", "cbam", "eca"])]
-    graph = preset_graph("yolov8n", mods)
-    assert graph == preset_graph("yolov8n", rng.sample(mods, len(mods)))
-    assert all(graph != preset_graph("yolov8n", [other for other in mods if other != mod]) for mod in mods)
-    assert every_parameter_learns(Detector(graph, 2), [target([[10, 10, 70, 60]], [1])] * 2)
-
-
-@pytest.mark.parametrize("mod", list(MODS))
-def test_a_mod_alone_leaves_no_node_unread(mod):
-    model = build_model("yolov8n", 2, mods=[mod])
-    assert {source for each in model.graph for source in each.inputs} == set(model.shapes)
-
-
 def test_paper_a_is_wired_as_specified():
-    graph = preset_graph("rss-yolov8n")
+    graph = graph_of("rss-yolov8n")
     assert {name: find(graph, name).inputs for name in ("td4_fuse", "p3_fuse", "p4_down", "p4_fuse", "p5_fuse")} == {
         "td4_fuse": ("td4_fine", "c4", "td4_coarse"),
         "p3_fuse": ("p3_fine", "c3", "p3_coarse"),
@@ -79,7 +53,7 @@ def test_paper_a_is_wired_as_specified():
 
 
 def test_paper_b_passes_its_attention_on():
-    graph = preset_graph("potato-yolov8n")
+    graph = graph_of("potato-yolov8n")
     assert [find(graph, name).inputs for name in ("p4_down", "p5_down")] == [("p3_ema",), ("p4_ema",)]
     assert graph[-1].inputs == ("p3_ema", "p4_ema", "p5_ema")
 
@@ -124,14 +98,6 @@ def test_large_products_survive_float16():
     ("arguments", "message"),
     [
         ({"name": "yolov8nn"}, "Did you mean 'yolov8n'"),
-        ({"mods": ["tef"]}, "Did you mean 'tfe'"),
-        ({"mods": ["se", "cbam"]}, "'se' and 'cbam'"),
-        ({"mods": ["sac", "rcs-osa"]}, "'rcs-osa' and 'sac'"),
-        ({"name": "potato-yolov8n", "mods": ["ema"]}, "twice"),
-        ({"mods": ["ema(group=8)"]}, "Did you mean 'groups'"),
-        ({"mods": ["sac(rate=2)"]}, "takes no arguments"),
-        ({"mods": ["ema(groups=7)"]}, "node 'p3_ema'"),
-        ({"mods": ["se(branches=0)"]}, "branches"),
         ({"num_classes": 0}, "from 1"),
         ({"class_names": ["a"]}, "1 class names"),
     ],
@@ -154,15 +120,25 @@ def test_impossible_input_is_refused(name, images, message):
         build_model(name, 2)(images)
 
 
-def test_calls_are_read_as_data():
-    assert parse_call(" slim-neck ") == ("slim-neck", {})
-    assert parse_call("a(b=1e-3, c=lean, d='x y', e=false)") == ("a", {"b": 0.001, "c": "lean", "d": "x y", "e": False})
-    for text in ("a(1)", "a(b=print(1))", "a(b=1)(c=2)", "a(b=1", "a(b=1, b=2)", "", "a b"):
-        with pytest.raises(UserError, match="Cannot read"):
-            parse_call(text)
-
-
 def test_building_a_model_loads_no_heavy_library():
     code = "import sys, yolomods; yolomods.build_model('rss-yolov8n', 7); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "torch" in loaded and not {"lightning", "pycocotools", "matplotlib", "cv2"} & set(loaded)
+    assert "torch" in loaded and not {"lightning", "pycocotools", "matplotlib", "cv2", "timm"} & set(loaded)
+
+
+def test_named_features_are_the_nodes_outputs_and_nothing_later_runs():
+    model, images = calibrated(build_model("yolov8n", 2)), torch.rand(2, 3, 64, 96)
+    expected = model.nodes["c2"](model.nodes["down2"](model.nodes["stem"](images)))
+    found = model.features(images, ["head", "c2", "p4"])
+    assert list(found) == ["head", "c2", "p4"] and found["p4"].shape == (2, 128, 4, 6) and found["p4"].requires_grad
+    assert torch.equal(found["c2"], expected) and torch.equal(found["head"].class_logits, model(images).class_logits)
+    model.nodes["down3"].register_forward_hook(lambda *_: pytest.fail("down3 ran"))
+    assert torch.equal(model.features(images, "c2")["c2"], expected)
+    with pytest.raises(UserError, match="Did you mean 'sppf'"):
+        model.features(images, ["spp"])
+
+
+def test_a_fused_model_has_the_same_features():
+    model = calibrated(randomised(build_model("potato-yolov8n", 2, mods=["gsconv"]))).double()
+    images, names = torch.rand(1, 3, 96, 96).double(), list(model.nodes)[:-1]
+    torch.testing.assert_close(model.fused().features(images, names), model.features(images, names), atol=1e-9, rtol=0)

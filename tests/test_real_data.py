@@ -11,10 +11,11 @@ import torch
 from helpers import target, tiny_model
 from PIL import Image
 
-from yolomods import load_model
+from yolomods import build_model, load_model
 from yolomods.cli.train import train
 from yolomods.cli.val import val
 from yolomods.data.discover import read_dataset
+from yolomods.evaluation.evaluate import evaluate
 
 
 @pytest.fixture
@@ -87,3 +88,8 @@ def test_each_format_trains_and_scores(shared, name, split, images, cap):
     run = train(shared / "data" / name, weights="tiny.safetensors", epochs=1, imgsz=64, val_split=split)
     metrics = json.loads((run / "metrics.json").read_text())
     assert metrics["images"] == images and (metrics["max_det"] == cap if cap else metrics["max_det"] >= 500)
+
+
+def test_dynamic_conv_and_sac_start_with_the_references_accuracy(shared):
+    model = build_model(mods=["dynamic-conv", "sac"], weights=shared / "reference/peer-yolov8n.pt", seed=0)
+    assert evaluate(model, read_dataset(shared / "data/potato")).scores.map == pytest.approx(0.178, abs=0.005)

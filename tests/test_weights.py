@@ -1,4 +1,4 @@
-"""Our own weights files, and starting from them."""
+"""Our own weights files."""
 
 import json
 from pathlib import Path
@@ -58,29 +58,8 @@ def test_damaged_and_foreign_files_are_named():
         "foreign": "not saved by yolomods",
         "incomplete": "do not fit",
         "newer": "newer release",
-        "unregistered": "Unknown layer 'os.system'",
+        "unregistered": "needs the layer 'os.system'",
         "state.pt": "neither",
     }.items():
         with pytest.raises(UserError, match=message):
             load_model(name)
-
-
-def test_a_variant_keeps_what_fits_and_says_what_does_not(caplog):
-    old = randomised(build_model("yolov8n", class_names=["a", "b", "c"]))
-    old.save("old.safetensors")
-    new = build_model("yolov8n", class_names=["c", "x"], mods=["ema"], weights="old.safetensors", seed=0)
-    fresh = build_model("yolov8n", 2, seed=0)
-    assert all(same_weights(new.nodes[name], old.nodes[name]) for name in old.nodes if name != "head")
-    for key in new.head.class_tensors():
-        rows = new.head.get_parameter(key)
-        assert torch.equal(rows[0], old.head.get_parameter(key)[2])
-        assert torch.equal(rows[1], fresh.head.get_parameter(key)[1])
-    assert "New, wholly or in part: p3_ema, p4_ema, p5_ema, head." in caplog.text
-
-
-def test_weights_alone_bring_their_network_classes_and_size():
-    old = randomised(tiny_model(2, class_names=["a", "b"]))
-    old.imgsz = 64
-    old.save("old.safetensors")
-    new = build_model(weights="old.safetensors")
-    assert same_weights(new, old) and (new.class_names, new.imgsz, new.training) == (["a", "b"], 64, True)

@@ -31,19 +31,50 @@ def on_cpu(found: Detections) -> Detections:
     return {"boxes": found["boxes"].cpu(), "scores": found["scores"].cpu(), "labels": found["labels"].cpu()}
 
 
+def plain_iou(a: Tensor, b: Tensor) -> Tensor:
+    """IoU between broadcast (..., 4) boxes. Like the three below, it is finite for flat boxes."""
+    overlap, union = _overlap_and_union(a, b)
+    return overlap / union
+
+
+def generalised_iou(a: Tensor, b: Tensor) -> Tensor:
+    """GIoU = IoU - the share of the enclosing box that neither box covers (arXiv 1902.09630)."""
+    overlap, union = _overlap_and_union(a, b)
+    width, height = _enclosing_sides(a, b)
+    enclosing = (width * height).maximum(union)
+    return overlap / union - (enclosing - union) / enclosing
+
+
+def distance_iou(a: Tensor, b: Tensor) -> Tensor:
+    """DIoU = IoU - rho^2/d^2: the centres' distance over the enclosing box's diagonal (arXiv 1911.08287)."""
+    return plain_iou(a, b) - _centre_penalty(a, b)
+
+
 def complete_iou(a: Tensor, b: Tensor) -> Tensor:
-    """CIoU = IoU - rho^2/d^2 - alpha*v between broadcast (..., 4) boxes (arXiv 1911.08287). Finite for flat boxes."""
-    ax1, ay1, ax2, ay2 = a.unbind(-1)
-    bx1, by1, bx2, by2 = b.unbind(-1)
-    a_width, a_height = ax2 - ax1, ay2 - ay1 + EPS
-    b_width, b_height = bx2 - bx1, by2 - by1 + EPS
-    overlap = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
-    iou = overlap / (a_width * a_height + b_width * b_height - overlap + EPS)
-    diagonal = (ax2.maximum(bx2) - ax1.minimum(bx1)) ** 2 + (ay2.maximum(by2) - ay1.minimum(by1)) ** 2 + EPS
-    distance = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
-    aspect = (4 / math.pi**2) * (torch.atan2(a_width, a_height) - torch.atan2(b_width, b_height)) ** 2
+    """CIoU = IoU - rho^2/d^2 - alpha*v, where v compares the boxes' shapes (arXiv 1911.08287)."""
+    iou = plain_iou(a, b)
+    aspect = (4 / math.pi**2) * (torch.atan2(*_sides(a)) - torch.atan2(*_sides(b))) ** 2
     alpha = (aspect / (1 - iou + aspect + EPS)).detach()
-    return iou - distance / diagonal - alpha * aspect
+    return iou - _centre_penalty(a, b) - alpha * aspect
+
+
+def _sides(box: Tensor) -> tuple[Tensor, Tensor]:
+    return box[..., 2] - box[..., 0], box[..., 3] - box[..., 1] + EPS
+
+
+def _overlap_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    overlap = torch.mul(*(a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0).unbind(-1))
+    return overlap, torch.mul(*_sides(a)) + torch.mul(*_sides(b)) - overlap + EPS
+
+
+def _enclosing_sides(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    return (a[..., 2:].maximum(b[..., 2:]) - a[..., :2].minimum(b[..., :2])).unbind(-1)
+
+
+def _centre_penalty(a: Tensor, b: Tensor) -> Tensor:
+    width, height = _enclosing_sides(a, b)
+    across, down = (a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]).unbind(-1)
+    return (across**2 + down**2) / 4 / (width**2 + height**2 + EPS)
 
 
 class Letterbox(NamedTuple):

@@ -2,16 +2,22 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 
 import torch
 
 from yolomods.errors import UserError, listed
+from yolomods.layers import TimmBackbone
 from yolomods.model import Detector
-from yolomods.networks.presets import preset_graph
+from yolomods.networks.presets import PRESETS, Preset, find_preset
+from yolomods.networks.wiring import checked_graph
 from yolomods.precision import first_not_finite
+from yolomods.registry import HEADS, LAYERS
+from yolomods.spec import Graph, inner_layers, set_args
 from yolomods.weights.file import StoredModel, read_safetensors
+from yolomods.weights.head_transfer import width_to_keep_classes
 from yolomods.weights.transfer import transfer_weights
 from yolomods.weights.ultralytics import read_ultralytics
 
@@ -21,41 +27,59 @@ ZIP_SIGNATURE = b"PK\x03\x04"
 
 
 def build_model(
-    name: str | None = None,
+    name: str | Path | None = None,
     num_classes: int | None = None,
     *,
     class_names: Sequence[str] | None = None,
     mods: Sequence[str] = (),
+    backbone: str | None = None,
+    pretrained: bool | str | Path = False,
     weights: str | Path | None = None,
     seed: int | None = None,
 ) -> Detector:
     """Build a detector, in training mode.
 
     Args:
-        name: `yolov8n`, `s`, `m`, `l` or `x`, `rss-yolov8n`, `rss-lean-yolov8n` or `potato-yolov8n`. By default,
-            the network that `weights` holds, else `yolov8n`.
+        name: `yolov8n`, `s`, `m`, `l` or `x`, `rss-yolov8n`, `rss-lean-yolov8n`, `potato-yolov8n`, a preset of your
+            own, or a YAML file. By default, the network that `weights` holds, else `yolov8n`.
         num_classes: How many classes there are. By default, as many as `class_names` or `weights` has.
         class_names: The classes' names, in the order of their labels.
-        mods: Changes to the network, such as `["tfe", "ema(groups=8)"]`.
-        weights: A file to start from. What fits is kept, and what does not is reported.
+        mods: Changes to the network, such as `["tfe", "ema(groups=8)", "cbam@c4", "down3=gsconv"]`.
+        backbone: A timm model in the place of YOLOv8's backbone, such as `resnet18`.
+        pretrained: `True` downloads that model's weights; a path takes them from a file.
+        weights: A file to start from. What fits is kept, and `model.transfer` says what.
         seed: Decides each node's initial weights, with its name. By default, drawn from torch's generator.
     """
-    mods = [mods] if isinstance(mods, str) else list(mods)
+    mods = [mods] if isinstance(mods, str) else list(mods or ())
     source = None if weights is None else read_weights(weights)
-    if source and name is None and not mods:
-        graph, origin = source.graph, dict(source.origin)
-    else:
-        if source and name is None:
-            name, mods = source.origin["model"], [*source.origin.get("mods", []), *mods]
-        name = name or "yolov8n"
-        graph, origin = preset_graph(name, mods), {"model": name, "mods": mods}
     if source and num_classes is None and class_names is None:
         num_classes, class_names = source.num_classes, source.class_names
+    num_classes = _class_count(num_classes, class_names)
     seed = int(torch.randint(2**31, ())) if seed is None else seed
-    model = Detector(graph, _class_count(num_classes, class_names), class_names, origin, seed)
+
+    if source and name is None:
+        _require_registered(source.graph, weights)
+        preset, origin = _preset_of(source) if mods or backbone else Preset(source.graph), dict(source.origin)
+    else:
+        name = name or "yolov8n"
+        preset, origin = find_preset(name), {"model": Path(name).name}
+    origin["mods"] = [*origin.get("mods", []), *mods]
+    if backbone is not None:
+        origin["backbone"] = backbone
+    composition = preset.plus(mods, backbone).compose()
+    with composition.blaming_mods():
+        # A network that was saved is taken as it is.
+        graph = composition.graph if source and composition.graph == source.graph else checked_graph(composition.graph)
+        if source and (width := width_to_keep_classes(source, graph, num_classes, class_names)):
+            log.warning("The class towers stay %d wide, as in %s, so that its classes can be kept.", width, weights)
+            graph = set_args(graph, graph[-1].name, class_width=width)
+            origin["mods"].append(f"{graph[-1].name}=detect(class_width={width})")
+        model = Detector(graph, num_classes, class_names, origin, seed)
+
+    loaded = _load_pretrained(model, pretrained) if pretrained else []
     if source:
-        transfer = transfer_weights(source, model, model.class_names)
-        log.log(logging.WARNING if transfer.new else logging.INFO, "From %s, %s", weights, transfer)
+        model.transfer = transfer_weights(source, model, model.class_names, leave=loaded)
+        log.log(logging.WARNING if model.transfer.new else logging.INFO, "From %s, %s", weights, model.transfer)
         model.imgsz = source.imgsz
         if model.class_names is None and model.num_classes == source.num_classes and source.class_names:
             model.class_names = list(source.class_names)
@@ -70,6 +94,7 @@ def load_model(path: str | Path) -> Detector:
     Nothing in the file is imported or run.
     """
     stored = read_weights(path)
+    _require_registered(stored.graph, path)
     model = Detector(stored.graph, stored.num_classes, stored.class_names, stored.origin)
     model.imgsz = stored.imgsz
     expected = {key: tensor.shape for key, tensor in model.nodes.state_dict().items()}
@@ -94,6 +119,43 @@ def read_weights(path: str | Path) -> StoredModel:
     if pickled:
         log.warning("%s was trained with Ultralytics, which licenses such weights under AGPL-3.0.", path)
     return stored
+
+
+def _require_registered(graph: Graph, path: str | Path | None) -> None:
+    needed = [(node.layer, HEADS if node is graph[-1] else LAYERS) for node in graph]
+    needed += [(layer, LAYERS) for node in graph for layer in inner_layers(node.args)]
+    if missing := dict.fromkeys(f"the {registry.kind} '{name}'" for name, registry in needed if name not in registry):
+        raise UserError(
+            f"{path} needs {listed(missing)}, which nothing has registered. "
+            "Import the file that does so first, or give it as --plugin."
+        )
+
+
+def _preset_of(source: StoredModel) -> Preset:
+    """A file's network as a base plus mods if its origin gives just that, so that more mods take their usual turn."""
+    origin = source.origin
+    with suppress(UserError, KeyError):
+        preset = PRESETS[origin["model"]].plus(origin.get("mods", ()), origin.get("backbone"))
+        if preset.compose().graph == source.graph:
+            return preset
+    return Preset(source.graph)
+
+
+def _load_pretrained(model: Detector, pretrained: bool | str | Path) -> list[str]:
+    """Give the timm backbone its weights, and return its node's name."""
+    backbones = {name: layer for name, layer in model.nodes.items() if isinstance(layer, TimmBackbone)}
+    if not backbones:
+        raise UserError(
+            "Only a timm backbone can be pretrained, such as --backbone resnet18 (backbone=). "
+            "To start from a detector's file, use --weights (weights=)."
+        )
+    file = Path(pretrained).expanduser() if isinstance(pretrained, str | Path) else None
+    if file and not file.is_file():
+        raise UserError(f"There is no weights file at {file}.")
+    for layer in backbones.values():
+        layer.load_pretrained(file)
+    model.origin["pretrained"] = file.name if file else True
+    return list(backbones)
 
 
 def _class_count(num_classes: int | None, class_names: Sequence[str] | None) -> int:

@@ -2,25 +2,27 @@
 
 import difflib
 from collections.abc import Iterable
+from numbers import Real
 
 
 class UserError(ValueError):
     """A mistake in an option, a path or a file. The message is one line that names the cause."""
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
+def unknown_name(kind: str, name: str, known: Iterable[str], advice: str = "") -> UserError:
     """An error that suggests the nearest valid name, and lists them all unless they are many."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    rest = "" if nearest and len(choices) > 15 else f" Choose from: {', '.join(choices)}."
-    return UserError(f"Unknown {kind} '{name}'.{hint}{rest}")
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    hint = f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+    rest = "" if nearest and len(choices) > 15 else f" Choose from: {listed(choices, 40)}."
+    return UserError(f"Unknown {kind} '{name}'.{hint}{rest} {advice}".rstrip())
 
 
 def require_at_least(least: int, **options: float | None) -> None:
     """Refuse any of these options that is set below `least`."""
     for name, value in options.items():
-        if value is not None and value < least:
+        if value is not None and not (isinstance(value, Real) and float(value) >= least):
             raise UserError(f"{name} must be at least {least}, not {value}.")
 
 

@@ -18,10 +18,12 @@ from yolomods.errors import UserError, listed, require_at_least
 from yolomods.heads import HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
+from yolomods.networks.graph_file import write_graph
 from yolomods.networks.network import Network
 from yolomods.precision import as_network_input, first_not_finite
 from yolomods.spec import Graph
 from yolomods.weights.file import StoredModel, write_safetensors
+from yolomods.weights.transfer import Transfer
 
 DEFAULT_IMGSZ = 640
 
@@ -30,7 +32,8 @@ class Detector(Network):
     """What `build_model` and `load_model` return.
 
     `class_names` and `imgsz` are `None` until they are given or training sets them. `origin` says where the
-    network and its weights came from. Training and scoring run it only through `compute_losses` and `detect`.
+    network and its weights came from, and `transfer` what was kept of a file that it started from.
+    Training and scoring run it only through `compute_losses` and `detect`.
     """
 
     def __init__(
@@ -45,7 +48,14 @@ class Detector(Network):
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         self.origin = dict(origin or {})
         self.imgsz: int | None = None
+        self.transfer: Transfer | None = None
         self.is_fused = False
+
+    @property
+    def title(self) -> str:
+        """The model's name, its backbone and its mods."""
+        origin = self.origin
+        return " + ".join(filter(None, [origin.get("model"), origin.get("backbone"), *origin.get("mods", [])]))
 
     @property
     def label_names(self) -> list[str]:
@@ -55,6 +65,15 @@ class Detector(Network):
     def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
         """The losses against `[{"boxes": xyxy pixels, "labels": int64 from 0}, ...]`, one entry a picture."""
         return self.head.loss(raw, targets)
+
+    def set_loss(
+        self, *, box_loss: str | None = None, class_loss: str | None = None, assigner: str | None = None
+    ) -> None:
+        """Use registered parts in `loss`, each written as `name` or `name(key=value)`. `None` keeps a part."""
+        if hasattr(self.head, "set_loss"):
+            self.head.set_loss(box_loss=box_loss, class_loss=class_loss, assigner=assigner)
+        elif chosen := box_loss or class_loss or assigner:
+            raise UserError(f"The head '{self.graph[-1].layer}' has a loss of its own, with no place for '{chosen}'.")
 
     def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
         """(B, anchors, 4) xyxy pixels and (B, anchors, classes) probabilities."""
@@ -69,7 +88,7 @@ class Detector(Network):
     ) -> list[Detections]:
         """Suppressed detections in a uint8 or float batch's own pixels, always in evaluation mode."""
         weight = next(self.parameters())
-        with self._evaluating():
+        with self.evaluating():
             boxes, scores = self.decode(self(as_network_input(images.to(weight.device), weight.dtype)))
         return [
             suppress(*each, conf=conf, iou=iou, max_det=max_det, multi_label=multi_label)
@@ -128,6 +147,10 @@ class Detector(Network):
         stored = StoredModel(self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors)
         write_safetensors(Path(path), stored)
 
+    def save_network(self, path: str | Path) -> None:
+        """Write the network, without weights or classes, as a YAML file that `build_model` reads."""
+        write_graph(Path(path), self.graph)
+
     def size_or_default(self, imgsz: int | None) -> int:
         size = (self.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz
         self.check_size(size)
@@ -175,7 +198,8 @@ class Detector(Network):
             raise UserError(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for a while, after which every module has the mode that it had."""
         modes = [(module, module.training) for module in self.modules()]
         self.eval()
         try:

@@ -1,7 +1,9 @@
 """Names for parts, so that graphs, configs and saved models can refer to them as plain data."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from torch import nn
@@ -11,6 +13,8 @@ from yolomods.errors import UserError, unknown_name
 Part = TypeVar("Part")
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
+PLUGIN_HINT = "If it is your own, import the file that registers it, or give that file as --plugin."
+
 
 class Registry(Generic[Part]):
     """Classes or functions of one kind, by name."""
@@ -18,44 +22,122 @@ class Registry(Generic[Part]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self._entries: dict[str, Callable[..., Part]] = {}
+        self._families: dict[str, Callable[[], Mapping[str, Callable[..., Part]]]] = {}
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
         """A decorator that makes a class or function available under `name`."""
+        require_plain_name(self.kind, name)
 
         def add(entry: Registered) -> Registered:
             taken = self._entries.get(name, entry)
             # The same definition may come again: a notebook cell runs twice.
-            if (taken.__module__, taken.__qualname__) != (entry.__module__, entry.__qualname__):
-                raise UserError(f"The {self.kind} name '{name}' is taken by {taken.__module__}.{taken.__qualname__}.")
+            if _origin(taken) != _origin(entry):
+                raise UserError(f"The {self.kind} name '{name}' is taken by {_origin(taken)}.")
             self._entries[name] = entry
             return entry
 
         return add
 
-    def require(self, name: str) -> None:
-        if name not in self._entries:
-            raise unknown_name(self.kind, name, sorted(self._entries))
+    def register_family(self, prefix: str, members: Callable[[], Mapping[str, Callable[..., Part]]]) -> None:
+        """Make `prefix/name` stand for each of `members()`, which is not called until such a name is used."""
+        self._families[prefix] = members
 
     def __getitem__(self, name: str) -> Callable[..., Part]:
-        self.require(name)
-        return self._entries[name]
+        entries = self._entries_like(name)
+        if name not in entries:
+            raise unknown_name(self.kind, name, sorted(entries), "" if "/" in str(name) else PLUGIN_HINT)
+        return entries[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries_like(name)
 
     def __iter__(self) -> Iterator[str]:
+        """The registered names in their order, without the families'."""
         return iter(self._entries)
 
+    def everything(self) -> dict[str, Callable[..., Part]]:
+        families = (self._entries_like(f"{prefix}/") for prefix in self._families)
+        return self._entries | {name: entry for family in families for name, entry in family.items()}
+
     def call(self, name: str, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Part:
-        """Call an entry, naming any option that it does not take."""
+        self.check_options(name, len(inputs), options)
+        return self[name](*inputs, **options)
+
+    def configure(self, name: str, inputs: int, options: Mapping[str, Any], **offered: Any) -> Any:
+        """A part to be called with `inputs` values: a class built with its options, or a function bound to them.
+
+        What is `offered` is passed only to an entry that names it, and gives way to `options`.
+        """
         entry = self[name]
-        parameters = list(inspect.signature(entry).parameters.values())[len(inputs) :]
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            known = [parameter.name for parameter in parameters]
-            if options and not known:
-                raise UserError(f"The {self.kind} '{name}' takes no arguments.")
-            for option in options:
-                if option not in known:
-                    raise unknown_name(f"'{name}' argument", option, known)
-        return entry(*inputs, **options)
+        options = {**accepted(entry, offered), **options}
+        if inspect.isclass(entry):
+            return self.call(name, (), options)
+        self.check_options(name, inputs, options)
+        return partial(entry, **options)
+
+    def check_options(self, name: str, inputs: int, options: Mapping[str, Any]) -> None:
+        """Name any option that an entry does not take after its first `inputs` arguments."""
+        entry = self[name]
+        if any(each.kind is each.VAR_KEYWORD for each in _parameters(entry)):
+            return
+        known = list(named_parameters(entry))[inputs:]
+        for option in options:
+            if not known:
+                raise UserError(f"The {self.kind} '{name}' takes no arguments, but is given '{option}'.")
+            if option not in known:
+                raise unknown_name(f"'{name}' argument", option, known)
+
+    def _entries_like(self, name: str) -> Mapping[str, Callable[..., Part]]:
+        prefix, slash, _ = str(name).partition("/")
+        if slash and prefix in self._families:
+            return {f"{prefix}/{member}": entry for member, entry in self._families[prefix]().items()}
+        return self._entries
+
+
+def require_plain_name(kind: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise UserError(f'Give the {kind} a name, as in @register_{kind.replace(" ", "_")}("my-name").')
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise UserError(f"A {kind}'s name is made of letters, digits, - and _, which '{name}' is not.")
+
+
+def named_parameters(entry: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The arguments that a class or function takes by name."""
+    return {each.name: each for each in _parameters(entry) if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+
+
+def accepted(entry: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `offered` arguments that a class or function names, and that `functools.partial` has not set."""
+    known, bound = named_parameters(entry), getattr(entry, "keywords", {})
+    return {name: value for name, value in offered.items() if name in known and name not in bound}
+
+
+def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(entry, nn.Module):
+        return list(inspect.signature(entry.forward).parameters.values())
+    # A module with no constructor of its own shows nn.Module's `*args, **kwargs`, but takes nothing.
+    if inspect.isclass(entry) and entry.__init__ is nn.Module.__init__:
+        return []
+    return list(inspect.signature(entry).parameters.values())
+
+
+def _origin(entry: Callable[..., Any]) -> str:
+    defined = getattr(entry, "func", entry)
+    # A spawned process runs the user's script under another name.
+    module = defined.__module__.replace("__mp_main__", "__main__")
+    return f"{module}.{getattr(defined, '__qualname__', type(defined).__qualname__)}"
 
 
 LAYERS: Registry[nn.Module] = Registry("layer")
+HEADS: Registry[nn.Module] = Registry("head")
+BOX_LOSSES: Registry[Any] = Registry("box loss")
+CLASS_LOSSES: Registry[Any] = Registry("class loss")
+ASSIGNERS: Registry[Any] = Registry("assigner")
+AUGMENTATIONS: Registry[Any] = Registry("augmentation")
+
 register_layer = LAYERS.register
+register_head = HEADS.register
+register_box_loss = BOX_LOSSES.register
+register_class_loss = CLASS_LOSSES.register
+register_assigner = ASSIGNERS.register
+register_augmentation = AUGMENTATIONS.register

@@ -15,7 +15,11 @@ COMMANDS = {
     "train": "Train a detector on labelled pictures.",
     "val": "Score trained weights.",
     "predict": "Find objects in a picture or a folder.",
+    "profile": "Measure and draw a network: parameters, FLOPs and latency, by node.",
+    "list": "Name the models, mods, layers and other parts, or a model's nodes.",
 }
+# A function called `list` would hide the built-in.
+FUNCTIONS = {"list": "list_names"}
 MISTAKE = 2
 INTERRUPTED = 130
 
@@ -32,10 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise unknown_name("command", name, COMMANDS)
         # Imported on demand: Lightning takes seconds to load, and only training needs it.
-        command = getattr(import_module(f"yolomods.cli.{name}"), name)
+        function = FUNCTIONS.get(name, name)
+        command = getattr(import_module(f"yolomods.cli.{function}"), function)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("Warning: %s", message)
-            command(**parse_options(command, options))
+            command(**parse_options(command, options, name))
     except (UserError, OSError) as error:
         # An error from a loader's worker arrives at the end of that worker's traceback.
         message = str(error).rpartition("yolomods.errors.UserError: ")[2]

@@ -12,23 +12,36 @@ from yolomods.data.text import NOTHING, read_yaml
 from yolomods.errors import UserError, unknown_name
 from yolomods.version import CONFIG_VERSION
 
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
 
-def parse_options(command: Callable[..., Any], arguments: Sequence[str]) -> dict[str, Any]:
-    """The options that the arguments name, over those in the file after `--config`. Lists are separated by spaces."""
+def parse_options(command: Callable[..., Any], arguments: Sequence[str], title: str = "") -> dict[str, Any]:
+    """The options that the arguments name, over those in the file after `--config`. Lists are separated by spaces.
+
+    A parameter called `what` may be given as the first word, with no flag.
+    """
+    title = title or command.__name__
     documented = parse(inspect.getdoc(command) or "")
     helps = {each.arg_name: " ".join((each.description or "").split()) for each in documented.params}
-    parser = _Parser(f"yolomods {command.__name__}", "%(prog)s [options]", documented.short_description)
     parameters = inspect.signature(command).parameters
+    usage = "%(prog)s [WHAT] [options]" if "what" in parameters else "%(prog)s [options]"
+    parser = _Parser(f"yolomods {title}", usage, documented.short_description)
+    if "what" in parameters and arguments and not arguments[0].startswith("-"):
+        arguments = ["--what", *arguments]
     flags = {name: f"--{name.replace('_', '-')}" for name in parameters}
     for name, parameter in parameters.items():
         # The first member of a union is the one that the command line reads.
         kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
-        reading: dict[str, Any] = {"nargs": "+"} if get_origin(kind) is list else {"type": kind}
+        reading: dict[str, Any] = {"type": kind}
+        if get_origin(kind) is list:
+            reading = {"nargs": "+", "action": "extend"}
+        elif kind is bool:
+            reading = {"nargs": "?", "const": True, "type": _switch_or_file, "metavar": "FILE"}
         default = "" if parameter.default in (None, parameter.empty) else f" Default: {parameter.default}."
         parser.add_argument(flags[name], default=SUPPRESS, help=(helps[name] + default).replace("%", "%%"), **reading)
     parser.add_argument("--config", type=Path, help="A YAML file of options. Those typed here replace its own.")
@@ -42,8 +55,12 @@ def parse_options(command: Callable[..., Any], arguments: Sequence[str]) -> dict
         options = {**_read_config(config, parser, flags), **options}
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in options:
-            raise UserError(f"{command.__name__} needs {flags[name]}. {helps[name]}")
+            raise UserError(f"{title} needs {flags[name]}. {helps[name]}")
     return options
+
+
+def _switch_or_file(word: str) -> bool | str:
+    return SWITCH_WORDS.get(word.lower(), word)
 
 
 def _read_config(file: Path, parser: ArgumentParser, flags: Mapping[str, str]) -> dict[str, Any]:
@@ -54,6 +71,8 @@ def _read_config(file: Path, parser: ArgumentParser, flags: Mapping[str, str]) -
             raise UserError("expected lines such as 'epochs: 100'.")
         if "names" in written:
             raise UserError("it describes a data set. Give it as --data.")
+        if "nodes" in written:
+            raise UserError("it describes a network. Give it as --model.")
         if written.pop("format_version", "1") not in map(str, range(1, CONFIG_VERSION + 1)):
             raise UserError("it comes from a newer release of yolomods. Upgrade to read it.")
         arguments = []

@@ -13,6 +13,7 @@ from yolomods.files import OutputFolder, visible_files, write_csv, write_json
 from yolomods.hardware import parse_device, set_threads
 from yolomods.inference.drawing import draw_boxes
 from yolomods.inference.results import coco_results
+from yolomods.plugins import load_plugins
 from yolomods.progress import progress
 
 log = logging.getLogger("yolomods")
@@ -30,6 +31,7 @@ def predict(
     out: str | Path | None = None,
     device: str | None = None,
     threads: int | None = None,
+    plugin: list[str] | None = None,
 ) -> Path:
     """Find objects in a picture or a folder, and draw, list and count them.
 
@@ -44,10 +46,12 @@ def predict(
         out: A new or empty folder for the results. Default: runs/predict, numbered.
         device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
         threads: CPU threads. Default: PyTorch's choice.
+        plugin: Python files or modules that register layers and other parts of your own.
 
     Returns:
         The folder of results.
     """
+    load_plugins(plugin)
     place, source = OutputFolder.of(out, "predict"), Path(source).expanduser()
     place.check([source])
     pictures, others = _list_source(source)

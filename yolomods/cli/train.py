@@ -9,18 +9,24 @@ from rich.console import Console
 from yolomods.errors import UserError
 from yolomods.evaluation.report import score_table
 from yolomods.files import OutputFolder
+from yolomods.networks.graph_file import is_graph_file
+from yolomods.plugins import plugin_reference
 from yolomods.training.config import RunConfig
 from yolomods.training.run import run_training
 
-MACHINE_OPTIONS = ("device", "precision", "threads", "workers")
+MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "plugin")
 
 
 def train(
     data: str | Path | None = None,
     *,
-    model: str | None = None,
+    model: str | Path | None = None,
     mods: list[str] | None = None,
+    backbone: str | None = None,
+    pretrained: bool | str | Path | None = None,
     weights: str | Path | None = None,
+    freeze: list[str] | None = None,
+    plugin: list[str] | None = None,
     epochs: int | None = None,
     imgsz: int | None = None,
     batch: int | None = None,
@@ -35,6 +41,9 @@ def train(
     warmup_epochs: float | None = None,
     close_mosaic: int | None = None,
     patience: int | None = None,
+    box_loss: str | None = None,
+    class_loss: str | None = None,
+    assigner: str | None = None,
     augment: list[str] | None = None,
     train_split: str | None = None,
     val_split: str | None = None,
@@ -51,10 +60,13 @@ def train(
 
     Args:
         data: The data set's folder, data.yaml or COCO JSON file.
-        model: yolov8n, s, m, l or x, rss-yolov8n, rss-lean-yolov8n or potato-yolov8n. Default: the network in
-            --weights, else yolov8n.
-        mods: Changes to the network, such as: tfe sac 'ema(groups=8)'.
+        model: A name from 'yolomods list models', or a YAML network. Default: the network in --weights, else yolov8n.
+        mods: Changes to the network, such as: tfe 'ema(groups=8)' cbam@c4 down3=gsconv.
+        backbone: A timm model in the place of YOLOv8's backbone, such as resnet18.
+        pretrained: Download that model's weights or, if a file is named, take them from it.
         weights: Weights to start from: a .safetensors file, or an Ultralytics YOLOv8 .pt.
+        freeze: Nodes that stay as they are, batch-norm statistics included, such as: backbone, or: stem 'down*'.
+        plugin: Python files or modules that register layers and other parts of your own.
         epochs: Passes over the training pictures. Default: 100.
         imgsz: The side of the square that pictures are fitted into. Default: that of --weights, else 640.
         batch: Pictures per batch on each device. Default: 16.
@@ -69,7 +81,10 @@ def train(
         warmup_epochs: Default: 3, or fewer in a very short run.
         close_mosaic: The last epochs that go without mosaic. Default: 10.
         patience: Stop after this many epochs without a better mAP; 0 never stops. Default: 100.
-        augment: Augmentations to add or adjust, such as: rotation center-crop noise brightness 'mosaic(p=0.5)'.
+        box_loss: ciou, diou, giou, iou or one of your own. Default: ciou.
+        class_loss: bce, focal, varifocal or one of your own. Default: bce.
+        assigner: One of your own, or ours with options, such as 'task-aligned(top_k=13)'.
+        augment: Augmentations to add or adjust, such as: mixup rotation noise 'mosaic(p=0.5)'.
         train_split: The split to learn from. Default: train.
         val_split: The split to score. Default: val.
         data_format: yolo, voc or coco, for a folder that holds more than one.
@@ -85,10 +100,13 @@ def train(
         The run's folder.
     """
     named: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
-    for name in named.keys() & {"data", "weights"}:
-        named[name] = str(Path(named[name]).expanduser().absolute())
-    for name in named.keys() & {"mods", "augment", "device"}:
-        named[name] = [named[name]] if isinstance(named[name], str) else list(named[name])
+    for name in named.keys() & {"data", "weights", "pretrained", "model"}:
+        if not isinstance(named[name], bool) and (name != "model" or is_graph_file(named[name])):
+            named[name] = str(Path(named[name]).expanduser().absolute())
+    for name in named.keys() & {"mods", "augment", "device", "freeze", "plugin"}:
+        named[name] = [named[name]] if isinstance(named[name], str | Path) else list(named[name])
+    if plugin is not None:
+        named["plugin"] = [plugin_reference(each) for each in named["plugin"]]
 
     if resume is not None:
         del named["resume"]

@@ -12,6 +12,7 @@ from yolomods.evaluation.report import score_table, write_report
 from yolomods.evaluation.scores import Scores
 from yolomods.files import OutputFolder
 from yolomods.hardware import autocast, default_workers, parse_device, parse_precision, set_threads
+from yolomods.plugins import load_plugins
 
 log = logging.getLogger("yolomods")
 
@@ -29,6 +30,7 @@ def val(
     device: str | None = None,
     precision: str = "float32",
     threads: int | None = None,
+    plugin: list[str] | None = None,
 ) -> Scores:
     """Score trained weights with pycocotools.
 
@@ -44,7 +46,9 @@ def val(
         device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
         precision: float32, bfloat16 or float16.
         threads: CPU threads. Default: PyTorch's choice.
+        plugin: Python files or modules that register layers and other parts of your own.
     """
+    load_plugins(plugin)
     place, target = OutputFolder.of(out, "val"), parse_device(device)
     place.check([Path(data).expanduser()])
     precision = parse_precision(precision, target)

@@ -1,10 +1,8 @@
-"""Augmentations, by name. Each is a small frozen dataclass whose fields are its options."""
+"""The built-in augmentations. Each is a small frozen dataclass whose fields are its options."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -12,60 +10,12 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from yolomods.boxes import PAD_VALUE
+from yolomods.data.augmentation import Augmentation, Matrix, Movement, Recolouring, Sample, bounded
 from yolomods.data.images import Pixels
-from yolomods.errors import UserError
-from yolomods.registry import Registry
-from yolomods.spec import parse_call
-
-Matrix = NDArray[np.float64]
+from yolomods.registry import register_augmentation
 
 
-class Sample(NamedTuple):
-    pixels: Pixels
-    boxes: NDArray[np.float32]
-    labels: NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """Applies to a sample with probability `p`."""
-
-    p: float = 1.0
-
-    def __post_init__(self) -> None:
-        for option in fields(self):
-            value, most = getattr(self, option.name), 180 if option.name == "degrees" else 1
-            if not isinstance(value, int | float) or not 0 <= value <= most:
-                raise UserError(f"The augmentation option '{option.name}' must be from 0 to {most}, not {value!r}.")
-
-
-class Movement(Augmentation, ABC):
-    """Moves the picture and its boxes. All of a sample's movements are multiplied into one warp."""
-
-    @abstractmethod
-    def matrix(self, rng: Generator) -> Matrix:
-        """A 3x3 affine map about the picture's centre, in units of the output's side."""
-
-
-class Recolouring(Augmentation, ABC):
-    """Changes pixel values, and leaves the boxes where they are."""
-
-    @abstractmethod
-    def apply(self, pixels: Pixels, rng: Generator) -> Pixels: ...
-
-
-AUGMENTATIONS: Registry[Augmentation] = Registry("augmentation")
-
-
-def build_augmentations(written: Sequence[str]) -> list[Augmentation]:
-    """Build augmentations written as `name` or `name(key=value)`. A name that comes again updates its options."""
-    options: dict[str, dict[str, float]] = {}
-    for name, args in map(parse_call, written):
-        options.setdefault(name, {}).update(args)
-    return [AUGMENTATIONS.call(name, (), args) for name, args in options.items()]
-
-
-@AUGMENTATIONS.register("mosaic")
+@register_augmentation("mosaic")
 class Mosaic(Augmentation):
     """Four pictures meet at a random point on a canvas of twice the size."""
 
@@ -83,13 +33,30 @@ class Mosaic(Augmentation):
         return Sample(canvas, np.concatenate(boxes), np.concatenate([tile.labels for tile in tiles]))
 
 
-@AUGMENTATIONS.register("affine")
+@register_augmentation("mixup")
+@dataclass(frozen=True)
+class Mixup(Augmentation):
+    """Blend with another sample, by a share drawn from Beta(`alpha`, `alpha`), and keep the boxes of both."""
+
+    p: float = bounded(0.5)
+    alpha: float = bounded(32.0, least=0.01, most=1000)
+
+    def __call__(self, sample: Sample, rng: Generator, draw: Callable[[], Sample]) -> Sample:
+        other, share = draw(), rng.beta(self.alpha, self.alpha)
+        return Sample(
+            np.asarray(cv2.addWeighted(sample.pixels, share, other.pixels, 1 - share, 0), np.uint8),
+            np.concatenate((sample.boxes, other.boxes)),
+            np.concatenate((sample.labels, other.labels)),
+        )
+
+
+@register_augmentation("affine")
 @dataclass(frozen=True)
 class Affine(Movement):
     """Scale by 1 +- `scale`, and shift by up to `shift` of the side."""
 
-    scale: float = 0.5
-    shift: float = 0.1
+    scale: float = bounded(0.5)
+    shift: float = bounded(0.1)
 
     def matrix(self, rng: Generator) -> Matrix:
         scale = rng.uniform(1 - self.scale, 1 + self.scale)
@@ -97,31 +64,35 @@ class Affine(Movement):
         return np.array([[scale, 0, x], [0, scale, y], [0, 0, 1]])
 
 
-@AUGMENTATIONS.register("hflip")
+@register_augmentation("hflip")
 @dataclass(frozen=True)
 class HorizontalFlip(Movement):
-    p: float = 0.5
+    """Mirror left and right."""
+
+    p: float = bounded(0.5)
 
     def matrix(self, rng: Generator) -> Matrix:
         return np.diag([-1.0, 1.0, 1.0])
 
 
-@AUGMENTATIONS.register("vflip")
+@register_augmentation("vflip")
 @dataclass(frozen=True)
 class VerticalFlip(Movement):
-    p: float = 0.5
+    """Mirror top and bottom."""
+
+    p: float = bounded(0.5)
 
     def matrix(self, rng: Generator) -> Matrix:
         return np.diag([1.0, -1.0, 1.0])
 
 
-@AUGMENTATIONS.register("rotation")
+@register_augmentation("rotation")
 @dataclass(frozen=True)
 class Rotation(Movement):
     """Turn by up to `degrees` either way. A box becomes the hull of its turned corners."""
 
-    p: float = 0.5
-    degrees: float = 10.0
+    p: float = bounded(0.5)
+    degrees: float = bounded(10.0, most=180)
 
     def matrix(self, rng: Generator) -> Matrix:
         angle = math.radians(rng.uniform(-self.degrees, self.degrees))
@@ -129,27 +100,27 @@ class Rotation(Movement):
         return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
 
 
-@AUGMENTATIONS.register("center-crop")
+@register_augmentation("center-crop")
 @dataclass(frozen=True)
 class CenterCrop(Movement):
     """Keep the middle, between `keep` and all of each side, and enlarge it to the full size."""
 
-    p: float = 0.5
-    keep: float = 0.7
+    p: float = bounded(0.5)
+    keep: float = bounded(0.7)
 
     def matrix(self, rng: Generator) -> Matrix:
         scale = 1 / rng.uniform(self.keep, 1)
         return np.diag([scale, scale, 1.0])
 
 
-@AUGMENTATIONS.register("hsv")
+@register_augmentation("hsv")
 @dataclass(frozen=True)
 class HSV(Recolouring):
     """Shift the hue by up to `hue` of a turn, and multiply saturation and value by 1 +- theirs."""
 
-    hue: float = 0.015
-    saturation: float = 0.7
-    value: float = 0.4
+    hue: float = bounded(0.015)
+    saturation: float = bounded(0.7)
+    value: float = bounded(0.4)
 
     def apply(self, pixels: Pixels, rng: Generator) -> Pixels:
         hue, saturation, value = rng.uniform(-1, 1, 3) * (self.hue, self.saturation, self.value)
@@ -161,25 +132,25 @@ class HSV(Recolouring):
         return np.asarray(cv2.cvtColor(changed, cv2.COLOR_HSV2RGB), np.uint8)
 
 
-@AUGMENTATIONS.register("brightness")
+@register_augmentation("brightness")
 @dataclass(frozen=True)
 class Brightness(Recolouring):
     """Multiply every channel by 1 +- `change`."""
 
-    p: float = 0.5
-    change: float = 0.3
+    p: float = bounded(0.5)
+    change: float = bounded(0.3)
 
     def apply(self, pixels: Pixels, rng: Generator) -> Pixels:
         return _to_bytes(np.arange(256) * rng.uniform(1 - self.change, 1 + self.change))[pixels]
 
 
-@AUGMENTATIONS.register("noise")
+@register_augmentation("noise")
 @dataclass(frozen=True)
 class GaussianNoise(Recolouring):
     """Add Gaussian noise with a deviation of `sigma` of the full range."""
 
-    p: float = 0.5
-    sigma: float = 0.03
+    p: float = bounded(0.5)
+    sigma: float = bounded(0.03)
 
     def apply(self, pixels: Pixels, rng: Generator) -> Pixels:
         return _to_bytes(pixels + rng.standard_normal(pixels.shape, np.float32) * (255 * self.sigma))

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from yolomods.boxes import Letterbox
-from yolomods.data.augment import Augmentation, Mosaic, Movement, Recolouring, Sample
+from yolomods.data.augment import Mosaic
+from yolomods.data.augmentation import Augmentation, Movement, Recolouring, Rework, Sample
 from yolomods.data.dataset import Split
 from yolomods.data.images import Pixels, as_batch, pad_to_square, read_resized
 from yolomods.data.warp import warp
@@ -61,8 +63,26 @@ class TrainingSamples(Dataset[Item]):
         # Lightning's `overfit_batches` puts a plain sampler in the place of ours.
         epoch, index = key if isinstance(key, tuple) else (0, key)
         rng = np.random.default_rng((self.seed, epoch, index))
-        chosen = [each for each in self.augmentations if rng.random() < each.p]
+        chosen = self._choose(rng)
 
+        def another() -> Sample:
+            return self._placed(int(rng.integers(len(self))), epoch, self._choose(rng), rng)
+
+        sample = self._placed(index, epoch, chosen, rng)
+        for each in chosen:
+            if isinstance(each, Rework):
+                sample = each.apply(sample, rng, another)
+        pixels, boxes, labels = sample
+        for each in chosen:
+            if isinstance(each, Recolouring):
+                pixels = each.apply(pixels, rng)
+        return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), "image_id": index}
+
+    def _choose(self, rng: Generator) -> list[Augmentation]:
+        return [each for each in self.augmentations if rng.random() < each.p]
+
+    def _placed(self, index: int, epoch: int, chosen: Sequence[Augmentation], rng: Generator) -> Sample:
+        """A picture or its mosaic, after the one warp."""
         sample, place = self._resized(index)
         mosaic = next((each for each in chosen if isinstance(each, Mosaic)), None)
         if mosaic and epoch < self.mosaic_until:
@@ -75,11 +95,7 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Movement):
                 movement = each.matrix(rng) @ movement
-        pixels, boxes, labels = warp(sample, movement, self.imgsz)
-        for each in chosen:
-            if isinstance(each, Recolouring):
-                pixels = each.apply(pixels, rng)
-        return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), "image_id": index}
+        return warp(sample, movement, self.imgsz)
 
     def _resized(self, index: int) -> tuple[Sample, Letterbox]:
         pixels, place = self._cache.get(index) or read_resized(self.split.paths[index], self.imgsz)

@@ -42,9 +42,11 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, loader: type[yaml.BaseLoader] = _TextLoader) -> Any:
     try:
-        return yaml.load(read_text(path), _TextLoader)
+        return yaml.load(read_text(path), loader)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply, or holds an alias inside itself.") from None
     except yaml.YAMLError as error:
         hint = " Put Windows paths in single quotes." if "escape" in str(error) else ""
         mark = getattr(error, "problem_mark", None)

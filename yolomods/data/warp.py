@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from yolomods.boxes import PAD_VALUE
-from yolomods.data.augment import Matrix, Sample
+from yolomods.data.augmentation import Matrix, Sample
 
 MIN_SIDE = 2
 MAX_ASPECT = 100

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from yolomods.boxes import complete_iou
-from yolomods.errors import UserError
+from yolomods.errors import UserError, require_at_least
 from yolomods.precision import at_least_float32
+from yolomods.registry import register_assigner
 
 Targets = Sequence[Mapping[str, Any]]
 """For each picture, `boxes` as (N, 4) xyxy pixels and `labels` as (N,) int64 from 0."""
@@ -28,6 +29,7 @@ class Assignment(NamedTuple):
     """The target probability of the anchor's class, and its weight in the box losses."""
 
 
+@register_assigner("task-aligned")
 @dataclass(frozen=True)
 class TaskAlignedAssigner:
     """Each box takes the `top_k` anchors inside it with the highest p^alpha * CIoU^beta (TOOD, arXiv 2108.07755).
@@ -40,6 +42,10 @@ class TaskAlignedAssigner:
     alpha: float = 0.5
     beta: float = 6.0
     min_side: float = 16.0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, top_k=self.top_k)
+        require_at_least(0, alpha=self.alpha, beta=self.beta, min_side=self.min_side)
 
     @torch.no_grad()
     def __call__(self, boxes: Tensor, scores: Tensor, anchors: Tensor, targets: Targets) -> Assignment:

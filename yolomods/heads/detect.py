@@ -11,12 +11,10 @@ from yolomods.heads.assigner import Targets, TaskAlignedAssigner
 from yolomods.heads.loss import DetectionLoss, Losses
 from yolomods.heads.output import HeadOutput, decode, make_anchors
 from yolomods.layers import Conv
-from yolomods.registry import Registry
-
-HEADS: Registry["DetectHead"] = Registry("head")
+from yolomods.registry import register_head
 
 
-@HEADS.register("detect")
+@register_head("detect")
 class DetectHead(nn.Module):
     """At each level, one tower for box distributions and one for classes: Conv 3x3, Conv 3x3, conv 1x1.
 
@@ -51,6 +49,11 @@ class DetectHead(nn.Module):
         # Only in training: outside it, processes need not see the same number of batches.
         shared = self.training and torch.is_grad_enabled() and in_process_group()
         return self.criterion(raw, targets, across_processes=shared)
+
+    def set_loss(
+        self, *, box_loss: str | None = None, class_loss: str | None = None, assigner: str | None = None
+    ) -> None:
+        self.criterion = self.criterion.with_parts(box_loss, class_loss, assigner, min_side=2 * min(self.strides))
 
     def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
         return decode(raw)

@@ -1,17 +1,22 @@
 """YOLOv8's loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
-from torch.nn import functional as F
 
-from yolomods.boxes import complete_iou
+from yolomods.calls import parse_call
+from yolomods.errors import UserError
 from yolomods.heads.assigner import Assignment, Targets, TaskAlignedAssigner
+from yolomods.heads.box_losses import ciou_loss
+from yolomods.heads.class_losses import bce_loss
 from yolomods.heads.output import HeadOutput, decode, decode_boxes
 from yolomods.precision import at_least_float32, no_autocast
+from yolomods.registry import ASSIGNERS, BOX_LOSSES, CLASS_LOSSES, accepted
+
+ElementLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Losses(NamedTuple):
@@ -34,36 +39,68 @@ def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class DetectionLoss:
-    """CIoU and DFL over the positive anchors and BCE over all, each divided by the sum of the target scores."""
+    """A box loss and DFL over the positive anchors and a class loss over all, divided by the target scores' sum.
 
-    assigner: Callable[[Tensor, Tensor, Tensor, Targets], Assignment] = field(default_factory=TaskAlignedAssigner)
+    An assigner that has an argument `strides` is also given each anchor's stride, as (anchors, 1).
+    """
+
+    assigner: Callable[..., Assignment] = field(default_factory=TaskAlignedAssigner)
     box_gain: float = 7.5
     cls_gain: float = 0.5
     dfl_gain: float = 1.5
+    box_loss: ElementLoss = ciou_loss
+    class_loss: ElementLoss = bce_loss
+
+    def with_parts(
+        self, box_loss: str | None = None, class_loss: str | None = None, assigner: str | None = None, **offered: Any
+    ) -> "DetectionLoss":
+        """A copy with registered parts, each written as `name` or `name(key=value)`. `None` keeps a part.
+
+        An assigner gets those of the `offered` options that it names.
+        """
+        parts = {}
+        for role, registry, written in (("box_loss", BOX_LOSSES, box_loss), ("class_loss", CLASS_LOSSES, class_loss)):
+            if written is not None:
+                name, options = parse_call(written)
+                parts[role] = registry.configure(name, 2, options)
+        if assigner is not None:
+            name, options = parse_call(assigner)
+            parts["assigner"] = ASSIGNERS.configure(name, 4, options, **offered)
+        return replace(self, **parts)
 
     def __call__(self, raw: HeadOutput, targets: Targets, *, across_processes: bool = False) -> Losses:
         """With `across_processes`, every process must call this: they share the divisor."""
         with no_autocast(raw.class_logits.device):
             with torch.no_grad():
-                positives = self.assigner(*decode(raw), raw.anchors, targets)
+                extras = accepted(self.assigner, {"strides": raw.strides})
+                positives = self.assigner(*decode(raw), raw.anchors, targets, **extras)
             weights = positives.weights
 
             class_logits = at_least_float32(raw.class_logits)
             class_targets = torch.zeros_like(class_logits)
             class_targets[positives.images, positives.anchors, positives.labels] = weights
-            cls = F.binary_cross_entropy_with_logits(class_logits, class_targets, reduction="sum")
+            cls = _shaped_like(class_targets, self.class_loss(class_logits, class_targets), "class").sum()
 
             # With no positives these sums are empty, which gives the box towers a zero gradient rather than none.
             box_logits = at_least_float32(raw.box_logits[positives.images, positives.anchors])
-            strides = raw.strides[positives.anchors]
-            anchors, true_boxes = raw.anchors[positives.anchors] / strides, positives.boxes / strides
-            box = (weights * (1 - complete_iou(decode_boxes(box_logits, anchors, 1.0), true_boxes))).sum()
-            distances = torch.cat((anchors - true_boxes[:, :2], true_boxes[:, 2:] - anchors), 1)
+            anchors, strides = raw.anchors[positives.anchors], raw.strides[positives.anchors]
+            boxes = decode_boxes(box_logits, anchors, strides)
+            box_losses = self.box_loss(boxes, positives.boxes) if len(boxes) else boxes.sum(1)
+            box = (weights * _shaped_like(weights, box_losses, "box")).sum()
+            distances = torch.cat((anchors - positives.boxes[:, :2], positives.boxes[:, 2:] - anchors), 1) / strides
             dfl = (weights * distribution_focal_loss(box_logits, distances).mean(1)).sum()
 
             divisor = _divisor(weights.sum(), across_processes)
             box, cls, dfl = self.box_gain * box / divisor, self.cls_gain * cls / divisor, self.dfl_gain * dfl / divisor
             return Losses(box, cls, dfl, (box + cls + dfl) * len(targets))
+
+
+def _shaped_like(expected: Tensor, losses: Tensor, kind: str) -> Tensor:
+    """A loss that has been reduced already, or that has an axis too many, would broadcast into a wrong value."""
+    shape = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+    if shape not in (expected.shape, (*expected.shape, 1)):
+        raise UserError(f"The {kind} loss must return unreduced values of shape {tuple(expected.shape)}, not {shape}.")
+    return losses.reshape(expected.shape)
 
 
 def _divisor(weight: Tensor, across_processes: bool) -> Tensor:

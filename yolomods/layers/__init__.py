@@ -22,10 +22,12 @@ from yolomods.layers.se import SE, SENetV2
 from yolomods.layers.sppf import SPPF
 from yolomods.layers.ssff import SSFF
 from yolomods.layers.tfe import TFE
+from yolomods.layers.timm_backbone import TimmBackbone
 from yolomods.layers.upsample import Upsample
 from yolomods.layers.vov_gscsp import GSBottleneck, VoVGSCSP
 
 __all__ = [
     "CBAM", "CPAM", "DAT", "ECA", "EMA", "RCSOSA", "SAC", "SDI", "SE", "SPPF", "SSFF", "TFE",
-    "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Rep", "SENetV2", "Upsample", "VoVGSCSP",
+    "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Rep", "SENetV2", "TimmBackbone", "Upsample",
+    "VoVGSCSP",
 ]  # fmt: skip

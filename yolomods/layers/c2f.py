@@ -3,23 +3,33 @@
 import torch
 from torch import Tensor, nn
 
+from yolomods.errors import require_at_least
 from yolomods.layers.conv import Conv
-from yolomods.layers.parts import LayerFactory
+from yolomods.layers.parts import LayerFactory, build_block, build_inside
 from yolomods.registry import register_layer
 
 
 class Bottleneck(nn.Module):
-    """attention(conv(Conv x)), both 3x3, plus x when residual. Keeps the shape."""
+    """attention(conv(Conv x)), both 3x3, or attention(block x); plus x when residual. Keeps the shape."""
 
-    def __init__(self, channels: int, residual: bool, conv: LayerFactory, attention: LayerFactory | None) -> None:
+    def __init__(
+        self,
+        channels: int,
+        residual: bool,
+        conv: LayerFactory | None,
+        attention: LayerFactory | None,
+        block: LayerFactory | None,
+    ) -> None:
         super().__init__()
-        self.first = Conv(channels, channels, kernel_size=3)
-        self.second = conv(channels, channels, kernel_size=3)
-        self.attention = attention(channels) if attention else nn.Identity()
+        # Under a name of its own, so that a transfer never takes a block's weights for a convolution's.
+        self.block = build_block(block, channels, conv) if block else nn.Identity()
+        self.first = build_inside(None if block else Conv, channels, kernel_size=3)
+        self.second = build_inside(None if block else conv or Conv, channels, kernel_size=3)
+        self.attention = build_inside(attention, channels)
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.attention(self.second(self.first(x)))
+        y = self.attention(self.second(self.first(self.block(x))))
         return x + y if self.residual else y
 
 
@@ -27,8 +37,9 @@ class Bottleneck(nn.Module):
 class C2f(nn.Module):
     """Conv([y0, y1, f1(y1), f2(f1(y1)), ...]), where y0 and y1 are the halves of Conv(x) and each f is a bottleneck.
 
-    (B, in, H, W) -> (B, out, H, W). From YOLOv8. `conv` builds each bottleneck's second convolution, as
-    `conv(width, width, kernel_size=3)`; `attention(width)` follows it, before any residual sum.
+    (B, in, H, W) -> (B, out, H, W). From YOLOv8. In each bottleneck, `conv` builds the second convolution, or `block`
+    builds what stands in for both; `attention` follows, before any residual sum. Each is built as `layer(width)`,
+    with `out_channels=width` if it takes that; `conv` also with `kernel_size=3`.
     """
 
     def __init__(
@@ -37,13 +48,15 @@ class C2f(nn.Module):
         out_channels: int,
         repeats: int = 1,
         residual: bool = False,
-        conv: LayerFactory = Conv,
+        conv: LayerFactory | None = None,
         attention: LayerFactory | None = None,
+        block: LayerFactory | None = None,
     ) -> None:
         super().__init__()
+        require_at_least(1 if conv or attention or block else 0, repeats=repeats)
         hidden = out_channels // 2
         self.entry = Conv(in_channels, 2 * hidden)
-        self.blocks = nn.ModuleList(Bottleneck(hidden, residual, conv, attention) for _ in range(repeats))
+        self.blocks = nn.ModuleList(Bottleneck(hidden, residual, conv, attention, block) for _ in range(repeats))
         self.exit = Conv((repeats + 2) * hidden, out_channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """A convolution whose kernel is mixed anew for each picture."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +11,8 @@ from yolomods.layers.folding import norm_as_affine
 from yolomods.layers.parts import batch_norm, uniform_kernel
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
+
+KERNEL_NOISE = 0.01
 
 
 @register_layer("dynamic-conv")
@@ -45,6 +49,16 @@ class DynamicConv(nn.Module):
         weights = (shares @ stacked.reshape(len(self.bias), -1)).view(len(x), -1, *stacked.shape[1:])
         convolve = _convolve_in_turn if x.is_cpu else _convolve_as_groups
         return F.silu(self.norm(convolve(x, weights.permute(0, 1, 4, 2, 3), shares @ self.bias, self.stride)))
+
+    def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In a Conv's place, every kernel is the old one plus a little noise, without which they would never part."""
+        fresh = self.weight.unflatten(0, (len(self.bias), -1))
+        kernel = old.get("conv.weight")
+        if kernel is None or kernel.shape != fresh.shape[1:]:
+            return {}
+        # The fresh kernels are the noise, so it follows the seed. Centred, so that equal shares give the old kernel.
+        noise = (fresh - fresh.mean(0)) / fresh.std() * kernel.std((1, 2, 3), correction=0, keepdim=True)
+        return {"weight": (kernel + KERNEL_NOISE * noise).flatten(0, 1), "bias": torch.zeros_like(self.bias)}
 
     def fold(self) -> None:
         """The shares sum to 1, so the batch norm folds into every kernel."""

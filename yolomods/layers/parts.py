@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from yolomods.errors import UserError
+from yolomods.registry import accepted
 
 NORM_EPS = 1e-3
 NORM_MOMENTUM = 0.03
@@ -15,6 +16,22 @@ NORM_MOMENTUM = 0.03
 Style = Literal["full", "lean"]
 LayerFactory = Callable[..., nn.Module]
 """A layer's class, or a `functools.partial` of one, that another layer builds inside itself."""
+
+
+def build_inside(factory: LayerFactory | None, width: int, **offered: Any) -> nn.Module:
+    """An inner layer that keeps the width, given those of the `offered` options that it takes and leaves open."""
+    if factory is None:
+        return nn.Identity()
+    return factory(width, **accepted(factory, {"out_channels": width, **offered}))
+
+
+def build_block(block: LayerFactory, width: int, conv: LayerFactory | None) -> nn.Module:
+    """A layer in the place of a bottleneck's two convolutions. It must take `conv`, if one is given."""
+    if conv is None:
+        return build_inside(block, width)
+    if not accepted(block, {"conv": conv}):
+        raise UserError("its block replaces both convolutions, so its conv has no place. Add conv=none.")
+    return build_inside(block, width, conv=conv)
 
 
 def batch_norm(channels: int) -> nn.BatchNorm2d:

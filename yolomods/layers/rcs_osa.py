@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from yolomods.errors import require_at_least
 from yolomods.layers.folding import set_kernel
 from yolomods.layers.parts import weave
 from yolomods.layers.rep import Rep
@@ -33,6 +34,7 @@ class RCSOSA(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, repeats: int = 1) -> None:
         super().__init__()
+        require_at_least(0, repeats=repeats)
         hidden = 8 * math.ceil(in_channels / 16)
         self.entry = Rep(in_channels, hidden)
         self.first, self.second = (nn.Sequential(*(RCSUnit(hidden) for _ in range(repeats // 2))) for _ in range(2))

@@ -1,5 +1,7 @@
 """The re-parameterisable convolution inside RCS-OSA."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -29,6 +31,14 @@ class Rep(nn.Module):
             if branch is not None:
                 y = y + branch(x)
         return F.silu(y)
+
+    def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In a 3x3 Conv's place, the wide branch is that Conv, and the others start with a scale of 0."""
+        kernel = old.get("conv.weight")
+        if kernel is None or kernel.shape != self.wide.conv.weight.shape:
+            return {}
+        silenced = dict.fromkeys(("point.norm.weight", "identity.weight"), torch.zeros(len(kernel)))
+        return {f"wide.{key}": tensor for key, tensor in old.items()} | silenced
 
     def fold(self) -> None:
         """Add the other branches to the centre of the 3x3 kernel."""

@@ -1,5 +1,7 @@
 """Switchable atrous convolution."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,6 +11,7 @@ from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
 DILATION = 3
+EPS = 1e-5
 
 
 @register_layer("sac")
@@ -38,7 +41,7 @@ class SAC(nn.Module):
         weight = at_least_float32(self.weight)
         variance, mean = torch.var_mean(weight, (1, 2, 3), keepdim=True)
         # Epsilon inside the root keeps the gradient finite for a constant kernel.
-        standard = ((weight - mean) * torch.rsqrt(variance + 1e-5)).to(self.weight.dtype)
+        standard = ((weight - mean) * torch.rsqrt(variance + EPS)).to(self.weight.dtype)
         return standard, standard + self.delta
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,6 +54,25 @@ class SAC(nn.Module):
         far = F.conv2d(z, far_kernel, padding=DILATION * padding, dilation=DILATION)
         y = near * switch + far * (1 - switch)
         return F.silu(self.norm(y + self.context_after(spatial_mean(y))))
+
+    def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In a Conv's place, start with its kernel, and with its batch norm adjusted for the standardisation.
+
+        Nearly the old function: nothing can bring back each filter's mean, which standardising removes.
+        """
+        kernel = old.get("conv.weight")
+        if kernel is None or kernel.shape != self.weight.shape or "norm.running_var" not in old:
+            return {}
+        variance, mean = torch.var_mean(kernel, (1, 2, 3))
+        gain, old_mean = torch.rsqrt(variance + EPS), old["norm.running_mean"]
+        # The old outputs' means reveal the inputs' means, and so what the filters' means added to them.
+        input_means = torch.linalg.pinv(kernel.sum((2, 3)), rtol=0.01) @ old_mean
+        removed = mean * kernel[0, 0].numel() * input_means.sum()
+        return {
+            "weight": kernel,
+            "norm.running_mean": (old_mean - removed) * gain,
+            "norm.running_var": (old["norm.running_var"] + self.norm.eps) * gain**2 - self.norm.eps,
+        }
 
     def fold(self) -> None:
         """Keep the two finished kernels, in `weight` and `delta`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from yolomods.errors import UserError
 from yolomods.layers.conv import Conv
 from yolomods.layers.parts import Style, is_lean
 from yolomods.registry import register_layer
@@ -21,6 +22,8 @@ class TFE(nn.Module):
 
     def __init__(self, in_channels: Sequence[int], style: Style = "full") -> None:
         super().__init__()
+        if len(in_channels) != 3:
+            raise UserError(f"TFE takes three maps, from fine to coarse, not {len(in_channels)}.")
         self.large, self.medium, self.small = (
             nn.Identity() if is_lean(style) else Conv(width, width) for width in in_channels
         )

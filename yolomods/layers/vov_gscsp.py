@@ -5,28 +5,38 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from yolomods.errors import require_at_least
 from yolomods.layers.conv import Conv
 from yolomods.layers.folding import set_kernel
 from yolomods.layers.gsconv import GSConv
-from yolomods.layers.parts import LayerFactory
+from yolomods.layers.parts import LayerFactory, build_block, build_inside
 from yolomods.registry import register_layer
 
 
 class GSBottleneck(nn.Module):
     """attention(linear GSConv3x3(GSConv1x1 x)) + linear Conv(x). Keeps the shape."""
 
-    def __init__(self, channels: int, attention: LayerFactory | None = None) -> None:
+    def __init__(
+        self,
+        channels: int,
+        attention: LayerFactory | None = None,
+        conv: LayerFactory | None = None,
+        block: LayerFactory | None = None,
+    ) -> None:
         super().__init__()
-        self.first = GSConv(channels, channels)
-        self.second = GSConv(channels, channels, kernel_size=3, activation=False)
-        self.attention = attention(channels) if attention else nn.Identity()
+        self.block = build_block(block, channels, conv) if block else nn.Identity()
+        self.first = build_inside(None if block else GSConv, channels)
+        self.second = build_inside(None if block else conv or GSConv, channels, kernel_size=3, activation=False)
+        self.attention = build_inside(attention, channels)
         self.shortcut = Conv(channels, channels, activation=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.attention(self.second(self.first(x))) + self.shortcut(x)
+        return self.attention(self.second(self.first(self.block(x)))) + self.shortcut(x)
 
     def unweave(self, input_order: list[int]) -> list[int]:
         """Drop the weaves of a folded bottleneck whose input comes in this order, and return its output's order."""
+        if type(self.first) is not GSConv or type(self.second) is not GSConv:
+            return input_order
         _read_in_order(self.first.dense, input_order)
         _read_in_order(self.shortcut, input_order)
         _read_in_order(self.second.dense, self.first.unweave())
@@ -42,18 +52,25 @@ class GSBottleneck(nn.Module):
 class VoVGSCSP(nn.Module):
     """Conv([Conv(x), bottlenecks(Conv(x))]), with both branches at half the output's width.
 
-    (B, in, H, W) -> (B, out, H, W). From Slim-neck by GSConv (arXiv 2206.02424). `attention(width)` is built
-    inside each bottleneck, before its sum.
+    (B, in, H, W) -> (B, out, H, W). From Slim-neck by GSConv (arXiv 2206.02424). `attention`, `conv` and `block`
+    go inside each bottleneck as in C2f; `conv` is also given `activation=False` if it takes that.
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, repeats: int = 1, attention: LayerFactory | None = None
+        self,
+        in_channels: int,
+        out_channels: int,
+        repeats: int = 1,
+        attention: LayerFactory | None = None,
+        conv: LayerFactory | None = None,
+        block: LayerFactory | None = None,
     ) -> None:
         super().__init__()
+        require_at_least(1 if conv or attention or block else 0, repeats=repeats)
         hidden = out_channels // 2
         self.bypass = Conv(in_channels, hidden)
         self.entry = Conv(in_channels, hidden)
-        self.blocks = nn.Sequential(*(GSBottleneck(hidden, attention) for _ in range(repeats)))
+        self.blocks = nn.Sequential(*(GSBottleneck(hidden, attention, conv, block) for _ in range(repeats)))
         self.exit = Conv(2 * hidden, out_channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,144 +1,200 @@
-"""The papers' changes, each a pure function from one graph to another."""
+"""Named mods. Each is a pure function from one graph to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from yolomods.errors import UserError
-from yolomods.registry import Registry
-from yolomods.spec import Graph, edit, find, insert_after, node, parse_call, set_args, splice
+from yolomods.errors import UserError, unknown_name
+from yolomods.networks.edits import swap_layer
+from yolomods.networks.yolov8 import BACKBONE_BLOCKS, BACKBONE_STEPS
+from yolomods.registry import Registered, Registry
+from yolomods.spec import Graph, edit, find, insert_after, names, node, rename, rewire, set_args, splice
 
-BACKBONE_BLOCKS = ("c2", "c3", "c4", "c5")
-OUTPUT_BLOCKS = ("p3", "p4", "p5")
-RIVALS = {
-    "the backbone's blocks": ("rcs-osa", "sac"),
-    "the attention inside p3, p4 and p5": ("se", "dat", "cbam", "eca"),
-}
+PHASES = ("wiring", "blocks", "attention")
+# Each takes the place of the one that a preset has.
+INNER_ATTENTIONS = ("se", "dat", "cbam", "eca")
 
-# Mods apply in the order in which they stand here: wiring, then blocks, then attention.
 MODS: Registry[Graph] = Registry("mod")
+_phases: dict[str, str] = {}
 
 
-@MODS.register("tfe")
+def register_mod(name: str, phase: str = "attention") -> Callable[[Registered], Registered]:
+    """A decorator that names a function `(graph, **arguments) -> graph`.
+
+    Mods apply by phase, `wiring`, `blocks` and `attention`, and within one in the order of their registration.
+    """
+    register = MODS.register(name)
+    if phase not in PHASES:
+        raise unknown_name("phase", phase, PHASES)
+
+    def add(mod: Registered) -> Registered:
+        register(mod)
+        _phases[name] = phase
+        return mod
+
+    return add
+
+
+def mods_in_order() -> list[str]:
+    return sorted(MODS, key=lambda name: PHASES.index(_phases[name]))
+
+
+@register_mod("p2", "wiring")
+def p2(graph: Graph) -> Graph:
+    """A fourth level for the head, at stride 4. The top-down block at stride 8 becomes td3."""
+    if "p2" in names(graph):
+        raise UserError("the network has a level p2 already.")
+    block, step, fine_width = find(graph, "p3"), find(graph, "p4_down"), _width(graph, "c2")
+    top_down = [name for name in names(graph)[: graph.index(block) + 1] if name == "p3" or name.startswith("p3_")]
+    graph = rename(graph, {name: name.replace("p3", "td3", 1) for name in top_down})
+    graph = splice(
+        rewire(graph, {"td3": "p3"}),
+        "td3",
+        find(graph, "td3"),
+        node("p2_up", "upsample", "td3"),
+        node("p2_fuse", "concat", "p2_up", _after_insertions(graph, "c2")),
+        replace(block, name="p2", inputs=("p2_fuse",), args={**block.args, "out_channels": fine_width}),
+        replace(step, name="p3_down", inputs=("p2",), args={**step.args, "out_channels": fine_width}),
+        node("p3_fuse", "concat", "p3_down", "td3"),
+        replace(block, inputs=("p3_fuse",)),
+    )
+    return edit(graph, graph[-1].name, inputs=("p2", *graph[-1].inputs))
+
+
+@register_mod("tfe", "wiring")
 def tfe(graph: Graph, style: str = "full") -> Graph:
-    """Top-down fusion reads three levels. The bottom-up path then reads the narrowed coarse maps, as in ASF-YOLO."""
-    for block, fine, level, coarse, rising in (("td4", "c3", "c4", "sppf", "p5"), ("p3", "c2", "c3", "td4", "p4")):
-        width = find(graph, level).args["out_channels"]
+    """The top-down fusions at strides 16 and 8 read three levels; the bottom-up path reads the narrowed coarse maps."""
+    finer_block = "td3" if "td3" in names(graph) else "p3"
+    for block, fine, level, rising in (("td4", "c3", "c4", "p5"), (finer_block, "c2", "c3", "p4")):
+        (coarse,), width = find(graph, f"{block}_up").inputs, _width(graph, level)
         from_coarse, from_fine = f"{block}_coarse", f"{block}_fine"
+        inputs = (from_fine, _after_insertions(graph, level), from_coarse)
         graph = splice(
             graph,
             f"{block}_up",
             node(from_coarse, "conv", coarse, out_channels=width),
-            node(from_fine, "conv", fine, out_channels=width),
+            node(from_fine, "conv", _after_insertions(graph, fine), out_channels=width),
         )
-        graph = edit(graph, f"{block}_fuse", layer="tfe", inputs=(from_fine, level, from_coarse), args={"style": style})
-        graph = edit(graph, f"{rising}_fuse", inputs=(f"{rising}_down", from_coarse))
+        graph = edit(graph, f"{block}_fuse", layer="tfe", inputs=inputs, args={"style": style})
+        graph = rewire(graph, {coarse: from_coarse}, only=[f"{rising}_fuse"])
     return graph
 
 
-@MODS.register("ssff")
+@register_mod("ssff", "wiring")
 def ssff(graph: Graph, style: str = "full") -> Graph:
-    """The backbone's three levels, fused, join p3 through CPAM on its way to the head."""
-    head = find(graph, "head")
-    finest, *coarser = head.inputs
-    fusion = (node("ssff", "ssff", "c3", "c4", "c5", style=style), node("cpam", "cpam", finest, "ssff"))
-    return edit(splice(graph, "head", *fusion, head), "head", inputs=("cpam", *coarser))
+    """SSFF fuses c3, c4 and c5, and CPAM joins that to p3 on its way to the head."""
+    head, p3 = graph[-1], _after_insertions(graph, "p3")
+    levels = (_after_insertions(graph, name) for name in BACKBONE_BLOCKS[1:])
+    fusion = (node("ssff", "ssff", *levels, style=style), node("cpam", "cpam", p3, "ssff"))
+    return rewire(splice(graph, head.name, *fusion, head), {p3: "cpam"}, only=[head.name])
 
 
-@MODS.register("sdi")
+@register_mod("sdi", "wiring")
 def sdi(graph: Graph, style: str = "full") -> Graph:
-    """Bottom-up fusion multiplies instead of concatenating."""
-    for name in ("p4_fuse", "p5_fuse"):
-        graph = edit(graph, name, layer="sdi", args={"style": style})
+    """Every bottom-up fusion multiplies instead of concatenating."""
+    for block in _output_blocks(graph)[1:]:
+        graph = edit(graph, f"{block}_fuse", layer="sdi", args={"style": style})
     return graph
 
 
-@MODS.register("rcs-osa")
+@register_mod("rcs-osa", "blocks")
 def rcs_osa(graph: Graph) -> Graph:
-    return _swap_blocks(graph, BACKBONE_BLOCKS, "rcs-osa")
-
-
-@MODS.register("dynamic-conv")
-def dynamic_conv(graph: Graph, kernels: int = 4) -> Graph:
-    for name in ("down2", "down3", "down4", "down5"):
-        graph = set_args(edit(graph, name, layer="dynamic-conv"), name, kernels=kernels)
-    return graph
-
-
-@MODS.register("sac")
-def sac(graph: Graph) -> Graph:
+    """The backbone's blocks, c2 to c5, become RCS-OSA."""
     for name in BACKBONE_BLOCKS:
-        graph = set_args(graph, name, conv={"layer": "sac"})
+        graph = swap_layer(graph, name, "rcs-osa")
     return graph
 
 
-@MODS.register("slim-neck")
-def slim_neck(graph: Graph) -> Graph:
-    return _swap_blocks(graph, ("td4", *OUTPUT_BLOCKS), "vov-gscsp")
-
-
-@MODS.register("gsconv")
-def gsconv(graph: Graph) -> Graph:
-    for name in ("p4_down", "p5_down"):
-        graph = edit(graph, name, layer="gsconv")
+@register_mod("dynamic-conv", "blocks")
+def dynamic_conv(graph: Graph, kernels: int = 4, **options: Any) -> Graph:
+    """The backbone's downsampling after the stem, down2 to down5, becomes DynamicConv."""
+    for name in BACKBONE_STEPS:
+        graph = swap_layer(graph, name, "dynamic-conv", kernels=kernels, **options)
     return graph
 
 
-@MODS.register("se")
-def se(graph: Graph, branches: int = 4) -> Graph:
-    return _attend(graph, "se", branches=branches)
-
-
-@MODS.register("dat")
-def dat(graph: Graph) -> Graph:
-    # Every level gets the same number of keys: 10 x 10 at 640.
-    for name, (kernel_size, stride) in zip(OUTPUT_BLOCKS, ((9, 8), (7, 4), (5, 2)), strict=True):
-        graph = set_args(graph, name, attention={"layer": "dat", "kernel_size": kernel_size, "stride": stride})
+@register_mod("sac", "blocks")
+def sac(graph: Graph, **options: Any) -> Graph:
+    """SAC is the second convolution of each bottleneck in c2 to c5."""
+    for name in BACKBONE_BLOCKS:
+        graph = set_args(graph, name, conv={"layer": "sac", **options})
     return graph
 
 
-@MODS.register("cbam")
-def cbam(graph: Graph) -> Graph:
-    return _attend(graph, "cbam")
+@register_mod("slim-neck", "blocks")
+def slim_neck(graph: Graph, **options: Any) -> Graph:
+    """Every block of the neck becomes VoV-GSCSP."""
+    for name in ("td4", *(["td3"] if "td3" in names(graph) else []), *_output_blocks(graph)):
+        graph = swap_layer(graph, name, "vov-gscsp", **options)
+    return graph
 
 
-@MODS.register("eca")
+@register_mod("gsconv", "blocks")
+def gsconv(graph: Graph, **options: Any) -> Graph:
+    """Every downsampling in the neck becomes GSConv."""
+    for block in _output_blocks(graph)[1:]:
+        graph = swap_layer(graph, f"{block}_down", "gsconv", **options)
+    return graph
+
+
+@register_mod("se")
+def se(graph: Graph, branches: int = 4, **options: Any) -> Graph:
+    """SENetV2 inside each bottleneck of the blocks that feed the head."""
+    return _attend(graph, "se", branches=branches, **options)
+
+
+@register_mod("dat")
+def dat(graph: Graph, **options: Any) -> Graph:
+    """Deformable attention in the place of se."""
+    for name in _output_blocks(graph):
+        # Every level gets the same number of keys: 10 x 10 at 640.
+        kernel_size, stride = {"p2": (17, 16), "p3": (9, 8), "p4": (7, 4), "p5": (5, 2)}[name]
+        attention = {"layer": "dat", "kernel_size": kernel_size, "stride": stride, **options}
+        graph = set_args(graph, name, attention=attention)
+    return graph
+
+
+@register_mod("cbam")
+def cbam(graph: Graph, **options: Any) -> Graph:
+    """CBAM in the place of se."""
+    return _attend(graph, "cbam", **options)
+
+
+@register_mod("eca")
 def eca(graph: Graph) -> Graph:
+    """ECA in the place of se."""
     return _attend(graph, "eca")
 
 
-@MODS.register("ema")
+@register_mod("ema")
 def ema(graph: Graph, groups: int = 16) -> Graph:
-    for name in OUTPUT_BLOCKS:
+    """EMA attention after each block that feeds the head."""
+    for name in _output_blocks(graph):
         graph = insert_after(graph, name, f"{name}_ema", "ema", groups=groups)
     return graph
 
 
-def apply_mods(graph: Graph, mods: Sequence[str]) -> Graph:
-    """Apply mods written as `name` or `name(key=value)`. Their order does not matter."""
-    chosen: dict[str, dict[str, Any]] = {}
-    for name, args in map(parse_call, mods):
-        MODS.require(name)
-        if name in chosen:
-            raise UserError(f"The mod '{name}' is there twice. A preset brings its own mods.")
-        chosen[name] = args
-    for place, rivals in RIVALS.items():
-        present = [name for name in rivals if name in chosen]
-        if len(present) > 1:
-            raise UserError(f"The mods '{present[0]}' and '{present[1]}' both set {place}. Choose one.")
-    for name in MODS:
-        if name in chosen:
-            graph = MODS.call(name, (graph,), chosen[name])
-    return graph
-
-
-def _swap_blocks(graph: Graph, names: Sequence[str], layer: str) -> Graph:
-    for name in names:
-        args = find(graph, name).args
-        graph = edit(graph, name, layer=layer, args={key: args[key] for key in ("out_channels", "repeats")})
-    return graph
+def _output_blocks(graph: Graph) -> list[str]:
+    return [*(["p2"] if "p2" in names(graph) else []), "p3", "p4", "p5"]
 
 
 def _attend(graph: Graph, layer: str, **args: Any) -> Graph:
-    for name in OUTPUT_BLOCKS:
+    for name in _output_blocks(graph):
         graph = set_args(graph, name, attention={"layer": layer, **args})
     return graph
+
+
+def _width(graph: Graph, name: str) -> int:
+    args = find(graph, name).args
+    if "out_channels" not in args:
+        raise UserError(f"the width of '{name}' is needed, but that node has no out_channels.")
+    return args["out_channels"]
+
+
+def _after_insertions(graph: Graph, name: str) -> str:
+    """What others read in a node's place. A network from a file may have had layers inserted already."""
+    last = find(graph, name).name
+    for each in graph:
+        if each.inputs == (last,) and each.name.startswith(f"{name}_"):
+            last = each.name
+    return last

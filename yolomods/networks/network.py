@@ -1,62 +1,52 @@
 """Builds a graph's layers and runs them."""
 
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Self, cast
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 
-from yolomods.errors import UserError, first_line, unknown_name
+from yolomods.errors import UserError, unknown_name
 from yolomods.heads import DetectHead, HeadOutput
-from yolomods.heads.detect import HEADS
+from yolomods.networks.dry_run import DryRun, blamed_on, probes
+from yolomods.networks.node_layers import build_layer, run_layer, seeded
+from yolomods.networks.wiring import check_nodes
+from yolomods.networks.yolov8 import BACKBONE, BACKBONE_NODES
 from yolomods.precision import autocasts_to_float16, no_autocast
-from yolomods.registry import LAYERS
-from yolomods.spec import IMAGE, Graph, Node
-
-PROBE_SIZE = 128
-
-
-class MapShape(NamedTuple):
-    width: int
-    stride: int
+from yolomods.spec import IMAGE, Graph, producer
 
 
 class Network(nn.Module):
     """The layers of a graph in `nodes`, by name, with each output's width and stride in `shapes`.
 
-    Shapes are found by passing a small picture through each layer as it is built, so a layer declares nothing.
-    It may set `min_input_size`, the smallest map that it takes, and `overflows_float16`.
+    Shapes are found by a dry run of each layer, so a layer declares nothing. It may set `min_input_size`, the
+    smallest map that it takes, and `overflows_float16`.
     """
 
     def __init__(self, graph: Graph, num_classes: int, seed: int) -> None:
         super().__init__()
+        check_nodes(graph)
         self.graph, self.num_classes = graph, num_classes
+        self.frozen: list[str] = []
+        classes = {graph[-1].name: num_classes}
+        dry_run = DryRun()
+        for node in graph:
+            dry_run.add(node, classes.get(node.name))
+        self.shapes = dry_run.shapes
+
         self.nodes = nn.ModuleDict()
-        probes = {IMAGE: torch.zeros(1, 3, PROBE_SIZE, PROBE_SIZE)}
         min_sizes = []
         for node in graph:
-            with _blamed_on(node), _seeded(seed, node.name):
-                if node.name in self.nodes or node.name == IMAGE:
-                    raise UserError("its name is taken.")
-                for source in node.inputs:
-                    if source not in probes:
-                        raise unknown_name("input", source, probes)
-                widths, strides = zip(*(_shape_of(probes[source]) for source in node.inputs), strict=True)
-                args = {key: _resolve(value) for key, value in node.args.items()}
-                layer: nn.Module
-                if node is graph[-1]:
-                    layer = HEADS.call(node.layer, (widths, strides, num_classes), args)
-                else:
-                    layer = LAYERS.call(node.layer, (_one_or_all(widths),), args)
-                    with torch.no_grad():
-                        probes.update(_run(node, layer.eval(), probes))
+            inputs = [self.shapes[source] for source in node.inputs]
+            with blamed_on(node, self.shapes), seeded(seed, node.name):
+                layer = build_layer(node, inputs, classes.get(node.name))
+                if any(map(is_lazy, layer.parameters())):
+                    run_layer(node, layer.eval(), probes(node, self.shapes, "cpu"))
                 self.nodes[node.name] = layer.train()
-                min_sizes += [max(strides) * getattr(part, "min_input_size", 1) for part in layer.modules()]
-        self.shapes = {name: _shape_of(probe) for name, probe in probes.items()}
+            stride = max(shape.stride for shape in inputs)
+            min_sizes += [stride * getattr(part, "min_input_size", 1) for part in layer.modules()]
         self.stride = max(shape.stride for shape in self.shapes.values())
         self.min_size = max(min_sizes)
         self._float32_nodes = self._readers_of_large_values()
@@ -85,6 +75,61 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> HeadOutput:
         """Raw predictions for (B, 3, H, W) float RGB pictures in [0, 1]."""
+        for _, output in self._outputs(images):  # noqa: B007
+            pass
+        return output
+
+    def features(self, images: Tensor, names: str | Sequence[str]) -> dict[str, Any]:
+        """The named nodes' outputs, from one pass that stops at the last of them. The head gives its raw output."""
+        wanted = [names] if isinstance(names, str) else list(names)
+        known = [*(name for name in self.shapes if name != IMAGE), self.graph[-1].name]
+        for name in wanted:
+            if name not in known:
+                raise unknown_name("feature", name, known)
+        found: dict[str, Any] = {}
+        outputs = self._outputs(images)
+        while len(found) < len(set(wanted)):
+            name, output = next(outputs)
+            if name in wanted:
+                found[name] = output
+        return {name: found[name] for name in wanted}
+
+    def freeze(self, names: str | Sequence[str]) -> Self:
+        """Keep these nodes as they are in training: their weights, and their batch norms' statistics.
+
+        A name may be a pattern such as `down*`. `backbone` is a timm backbone, or else YOLOv8's own.
+        """
+        chosen = {node for name in ([names] if isinstance(names, str) else names) for node in self._matching(name)}
+        for name in chosen:
+            self.nodes[name].requires_grad_(False)
+        self.frozen = [name for name in self.nodes if name in chosen or name in self.frozen]
+        return self.train(self.training)
+
+    def unfreeze(self) -> Self:
+        for name in self.frozen:
+            self.nodes[name].requires_grad_(True)
+        self.frozen = []
+        return self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self.frozen:
+            self.nodes[name].eval()
+        # The head's own flag tells its loss that the processes are training together.
+        self.head.training = mode
+        return self
+
+    def _matching(self, pattern: str) -> list[str]:
+        patterns = BACKBONE_NODES if pattern == BACKBONE and BACKBONE not in self.nodes else [pattern]
+        matches = [name for name in self.nodes if any(fnmatchcase(name, each) for each in patterns)]
+        if not matches:
+            raise unknown_name("node to freeze", pattern, dict.fromkeys([BACKBONE, *self.nodes]))
+        if not (with_state := [name for name in matches if self.nodes[name].state_dict()]):
+            raise UserError(f"'{pattern}' has no weights to freeze.")
+        return with_state
+
+    def _outputs(self, images: Tensor) -> Iterator[tuple[str, Any]]:
+        """Run the nodes in turn, holding each map only until its last reader has run."""
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             raise UserError(
                 f"Images must be floats in [0, 1] of shape (B, 3, H, W), not {images.dtype} of {tuple(images.shape)}."
@@ -95,11 +140,14 @@ class Network(nn.Module):
             if node.name in self._float32_nodes and autocasts_to_float16(images.device):
                 with no_autocast(images.device):
                     widened = {source: maps[source].float() for source in node.inputs}
-                    maps.update(_run(node, self.nodes[node.name], widened))
+                    outputs = run_layer(node, self.nodes[node.name], widened)
             else:
-                maps.update(_run(node, self.nodes[node.name], maps))
-            maps = {name: x for name, x in maps.items() if self._last_readers.get(name) != node.name}
-        return self.head([maps[source] for source in self.graph[-1].inputs])
+                outputs = run_layer(node, self.nodes[node.name], maps)
+            yield from outputs.items()
+            maps = {
+                name: x for name, x in (maps | outputs).items() if self._last_readers.get(name, node.name) != node.name
+            }
+        yield self.graph[-1].name, self.head([maps[source] for source in self.graph[-1].inputs])
 
     def _readers_of_large_values(self) -> frozenset[str]:
         """The nodes between a layer that can overflow float16 and the next batch norm."""
@@ -107,48 +155,10 @@ class Network(nn.Module):
         readers = set()
         for node in self.graph:
             layer = self.nodes[node.name]
-            if any(source.partition(":")[0] in large for source in node.inputs):
+            if any(producer(source) in large for source in node.inputs):
                 readers.add(node.name)
                 if not any(isinstance(part, _BatchNorm) for part in layer.modules()):
                     large.add(node.name)
             if getattr(layer, "overflows_float16", False):
                 large.add(node.name)
         return frozenset(readers)
-
-
-def _run(node: Node, layer: nn.Module, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    output = layer(_one_or_all([maps[source] for source in node.inputs]))
-    if isinstance(output, Tensor):
-        return {node.name: output}
-    return {f"{node.name}:{index}": each for index, each in enumerate(output)}
-
-
-def _one_or_all(values: Sequence[Any]) -> Any:
-    return values[0] if len(values) == 1 else values
-
-
-def _shape_of(probe: Tensor) -> MapShape:
-    return MapShape(probe.shape[1], PROBE_SIZE // probe.shape[3])
-
-
-def _resolve(value: Any) -> Any:
-    """Turn `{"layer": name, **args}` into something that builds that layer."""
-    if not (isinstance(value, Mapping) and "layer" in value):
-        return value
-    return partial(LAYERS[value["layer"]], **{key: _resolve(each) for key, each in value.items() if key != "layer"})
-
-
-@contextmanager
-def _seeded(seed: int, name: str) -> Iterator[None]:
-    """Random numbers that depend only on the seed and the name, leaving the global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:7]))
-        yield
-
-
-@contextmanager
-def _blamed_on(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise UserError(f"Cannot build node '{node.name}' ({node.layer}): {first_line(error)}") from error

@@ -1,24 +1,55 @@
 """The models that have a name: each is a base plus mods."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from yolomods.errors import UserError, unknown_name
-from yolomods.networks.mods import apply_mods
+from yolomods.networks.compose import Composition, extend_mods
+from yolomods.networks.graph_file import is_graph_file, read_graph
 from yolomods.networks.yolov8 import SCALES, yolov8
+from yolomods.registry import PLUGIN_HINT, require_plain_name
 from yolomods.spec import Graph
 
-PRESETS: dict[str, tuple[str, tuple[str, ...]]] = {
-    **{f"yolov8{scale}": (scale, ()) for scale in SCALES},
-    "rss-yolov8n": ("n", ("rcs-osa", "tfe", "ssff", "sdi", "se")),
-    "rss-lean-yolov8n": ("n", ("tfe(style=lean)", "ssff(style=lean)", "sdi(style=lean)", "se")),
-    "potato-yolov8n": ("n", ("dynamic-conv", "sac", "slim-neck", "ema")),
-}
+
+class Preset(NamedTuple):
+    base: Graph
+    mods: tuple[str, ...] = ()
+    backbone: str | None = None
+
+    def plus(self, mods: Sequence[str] = (), backbone: str | None = None) -> "Preset":
+        return Preset(self.base, tuple(extend_mods(self.mods, mods)), backbone or self.backbone)
+
+    def compose(self) -> Composition:
+        return Composition(*self)
 
 
-def preset_graph(name: str, mods: Sequence[str] = ()) -> Graph:
+PRESETS = {f"yolov8{scale}": Preset(yolov8(scale)) for scale in SCALES}
+
+
+def find_preset(name: str | Path) -> Preset:
+    """A registered model, or the network in a YAML file."""
     if str(name).endswith((".pt", ".safetensors")):
         raise UserError(f"'{name}' is a weights file, not a model's name. Give it as --weights (weights=).")
+    if is_graph_file(name):
+        path = Path(name).expanduser()
+        if not path.is_file():
+            hint = f" For the built-in model, write {path.stem}." if path.stem in PRESETS else ""
+            raise UserError(f"There is no network file at {path}.{hint}")
+        return Preset(read_graph(path))
     if name not in PRESETS:
-        raise unknown_name("model", name, PRESETS)
-    scale, own_mods = PRESETS[name]
-    return apply_mods(yolov8(scale), [*own_mods, *mods])
+        raise unknown_name("model", str(name), PRESETS, PLUGIN_HINT)
+    return PRESETS[str(name)]
+
+
+def register_preset(name: str, base: str | Path, mods: Sequence[str] = (), *, backbone: str | None = None) -> None:
+    """Give a name to a model or a YAML network, with mods and a timm backbone."""
+    require_plain_name("preset", name)
+    preset = find_preset(base).plus([mods] if isinstance(mods, str) else mods, backbone)
+    if PRESETS.setdefault(name, preset) != preset:
+        raise UserError(f"The model name '{name}' is taken.")
+
+
+register_preset("rss-yolov8n", "yolov8n", ["rcs-osa", "tfe", "ssff", "sdi", "se"])
+register_preset("rss-lean-yolov8n", "yolov8n", ["tfe(style=lean)", "ssff(style=lean)", "sdi(style=lean)", "se"])
+register_preset("potato-yolov8n", "yolov8n", ["dynamic-conv", "sac", "slim-neck", "ema"])

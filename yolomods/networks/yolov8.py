@@ -10,6 +10,10 @@ SCALES = {
     "l": ((64, 128, 256, 512, 512), 3),
     "x": ((80, 160, 320, 640, 640), 3),
 }
+BACKBONE = "backbone"
+BACKBONE_BLOCKS = ("c2", "c3", "c4", "c5")
+BACKBONE_STEPS = ("down2", "down3", "down4", "down5")
+BACKBONE_NODES = ("stem", *BACKBONE_STEPS, *BACKBONE_BLOCKS, "sppf")
 
 
 def yolov8(scale: str) -> Graph:

@@ -21,7 +21,11 @@ class RunConfig:
     data: str
     model: str | None = None
     mods: list[str] | None = None
+    backbone: str | None = None
+    pretrained: bool | str | None = None
     weights: str | None = None
+    freeze: list[str] | None = None
+    plugin: list[str] | None = None
     epochs: int = 100
     imgsz: int | None = None
     batch: int = 16
@@ -34,6 +38,9 @@ class RunConfig:
     warmup_epochs: float | None = None
     close_mosaic: int | None = None
     patience: int | None = None
+    box_loss: str | None = None
+    class_loss: str | None = None
+    assigner: str | None = None
     augment: list[str] | None = None
     train_split: str = "train"
     val_split: str = "val"

@@ -11,7 +11,7 @@ from lightning import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader, DistributedSampler
 
-from yolomods.data.augment import build_augmentations
+from yolomods.data.augmentation import build_augmentations
 from yolomods.data.dataset import Split
 from yolomods.data.discover import read_dataset
 from yolomods.data.samples import Item, ScoringSamples, TrainingSamples, collate

@@ -9,7 +9,7 @@ import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
@@ -44,6 +44,8 @@ class DetectionModule(LightningModule):
         super().__init__()
         self.model = model
         self.recipe = make_recipe(recipe, **settings)
+        model.set_loss(box_loss=self.recipe.box_loss, class_loss=self.recipe.class_loss, assigner=self.recipe.assigner)
+        self.loss_modules = nn.ModuleList(_modules_in_loss(model))
         self.scores: Scores | None = None
         self.best_map, self.best_epoch, self.is_best = -1.0, 0, False
         # The accumulation changes during warm-up, and a recipe may have several optimisers.
@@ -78,6 +80,8 @@ class DetectionModule(LightningModule):
             raise UserError("16-bit weights are too coarse to average. Use precision='bf16-mixed' or '16-mixed'.")
         if stage == "fit" and self.model.is_fused:
             raise UserError("A fused model has no batch norms left to train. Train the original.")
+        if stage == "fit" and not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise UserError("Every node is frozen, so there is nothing to train.")
         self._class_order: list[int] | None = None
         if isinstance(data, DetectionDataModule):
             if stage == "fit":
@@ -107,7 +111,7 @@ class DetectionModule(LightningModule):
             f"Optimiser: {plan.optimizer}, rate {plan.lr:.3g}, momentum {plan.momentum:g}, "
             f"weight decay {plan.weight_decay:.3g}, {plan.accumulate} batch(es) a step"
         )
-        return build_optimizers(self.model, plan)
+        return build_optimizers(self, plan)
 
     def _recipe_in_force(self) -> Recipe:
         """A resumed run keeps the optimiser that was chosen for it, whatever its devices and its length are now."""
@@ -262,3 +266,9 @@ class DetectionModule(LightningModule):
                 raise UserError("The pictures in a batch must have one size. Resize or pad them in the DataLoader.")
             images = torch.stack(list(images))
         return as_network_input(images, next(self.model.parameters()).dtype)
+
+
+def _modules_in_loss(model: Detector) -> list[nn.Module]:
+    """Parts of the loss with a state or weights. As submodules, they move to the device, learn and resume."""
+    criterion = getattr(model.head, "criterion", None)
+    return [part for part in getattr(criterion, "__dict__", {}).values() if isinstance(part, nn.Module)]

@@ -13,7 +13,10 @@ SHORT_RUN_STEPS = 10_000
 
 @dataclass(frozen=True)
 class Recipe:
-    """Training settings. `None` means "work it out from the run"; a value that is given is used as it is."""
+    """Training settings. `None` means "work it out from the run"; a value that is given is used as it is.
+
+    `box_loss`, `class_loss` and `assigner` are registered names; `None` leaves the model's own.
+    """
 
     optimizer: str | None = None
     lr: float | None = None
@@ -29,6 +32,9 @@ class Recipe:
     augment: tuple[str, ...] = ("mosaic", "affine", "hsv", "hflip")
     close_mosaic: int = 10
     patience: int = 100
+    box_loss: str | None = None
+    class_loss: str | None = None
+    assigner: str | None = None
 
     def __post_init__(self) -> None:
         if self.optimizer is not None and self.optimizer.lower() not in OPTIMIZERS:

@@ -18,6 +18,7 @@ from yolomods.evaluation.report import write_report
 from yolomods.evaluation.scores import Scores
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_devices, parse_precision, set_threads
+from yolomods.plugins import load_plugins
 from yolomods.training.checkpoint_io import AtomicCheckpointIO
 from yolomods.training.config import RunConfig
 from yolomods.training.console import EpochProgress, quiet_lightning
@@ -26,6 +27,7 @@ from yolomods.training.module import DetectionModule
 from yolomods.training.run_record import CHECKPOINT_FILE, RunRecord
 
 LIGHTNING_PRECISIONS: dict[str, Any] = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
+VARIANT_OPTIONS = ("mods", "backbone", "pretrained", "freeze", "box_loss", "class_loss", "assigner", "augment")
 
 log = logging.getLogger("yolomods")
 
@@ -35,6 +37,7 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
 
     Returns the folder, and on the first process the scores.
     """
+    load_plugins(config.plugin)
     devices = parse_devices(config.device)
     precision = parse_precision(config.precision, devices[0])
     recipe = config.make_recipe()
@@ -65,9 +68,12 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
             data.num_classes,
             class_names=data.class_names,
             mods=config.mods or (),
+            backbone=config.backbone,
+            pretrained=config.pretrained or False,
             weights=config.weights,
             seed=config.seed,
         )
+    model.freeze(config.freeze or ())
     data.imgsz = model.size_or_default(config.imgsz)
     model.check_training_size(data.imgsz)
     # For layers of the user's own that draw random numbers as they train.
@@ -89,8 +95,9 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
         )
         if trainer.is_global_zero:
             size = sum(parameter.numel() for parameter in model.parameters())
-            name = " + ".join([model.origin["model"], *model.origin.get("mods", [])])
-            log.info("%s: %s parameters, size %d, %s on %s", name, f"{size:,}", data.imgsz, precision, devices[0].type)
+            log.info(f"{model.title}: {size:,} parameters, size {data.imgsz}, {precision} on {devices[0].type}")
+            if model.frozen:
+                log.info("Frozen: %s", ", ".join(model.frozen))
         try:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         except SystemExit as stop:
@@ -105,6 +112,7 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
     best = load_model(record.folder / "best.safetensors").to(devices[0])
     evaluation = evaluate(best, data.dataset, config.val_split, batch_size=config.batch)
     training = {**asdict(module.plan), "precision": precision, "seed": config.seed, "devices": len(devices)}
+    training |= {name: getattr(config, name) for name in VARIANT_OPTIONS if getattr(config, name)}
     protocol = {"weights": "best.safetensors", "epoch": module.best_epoch + 1, "data": config.data}
     protocol |= {"split": config.val_split, "precision": "float32", "training": training}
     write_report(record.folder, evaluation, protocol)

@@ -1,0 +1,54 @@
+"""Mixes of named mods build, learn, fold, and survive saving. `make test-mixes` tries every subset."""
+
+import random
+from itertools import combinations
+
+import torch
+from helpers import calibrated, graph_of, randomised, same_weights, target
+
+from yolomods import build_model, load_model
+
+PAPERS_MODS = ("tfe", "ssff", "sdi", "se", "dynamic-conv", "sac", "slim-neck", "ema")
+SUBSETS = [list(subset) for size in range(9) for subset in combinations(PAPERS_MODS, size)]
+
+
+def wider_mix(seed):
+    """A subset with the further mods mixed in, at a scale that follows the seed."""
+    rng = random.Random(seed)
+    mods = rng.choice(SUBSETS) + [mod for bit, mod in enumerate(("p2", "gsconv", "rcs-osa")) if (seed + 1) >> bit & 1]
+    mods = [rng.choice(["se", "dat", "cbam", "eca"]) if mod == "se" else mod for mod in mods]
+    return f"yolov8{'nsnmnlnx'[seed]}", [mod for mod in mods if mod != "sac" or "rcs-osa" not in mods]
+
+
+def pytest_generate_tests(metafunc):
+    subsets = (
+        SUBSETS if metafunc.config.getoption("--all-mixes") else [*random.Random(0).sample(SUBSETS, 9), SUBSETS[-1]]
+    )
+    mixes = [*(("yolov8n", subset) for subset in subsets), *map(wider_mix, range(8))]
+    metafunc.parametrize(("name", "mods"), mixes, ids=["+".join([name, *mods]) for name, mods in mixes])
+
+
+def test_a_mix_learns_folds_and_survives_saving(name, mods):
+    torch.manual_seed(0)
+    model = build_model(name, 3, mods=mods)
+    targets = [target([[10, 10, 70, 60], [40, 8, 120, 90]], [2, 0]), target([], [])]
+    model.loss(model(torch.rand(2, 3, 96, 128)), targets).total.backward()
+    assert [key for key, each in model.named_parameters() if each.grad is None or not each.grad.isfinite().all()] == []
+    before = model.nodes["stem"].conv.weight.clone()
+    torch.optim.SGD(model.parameters(), 1e-4).step()
+    assert not torch.equal(model.nodes["stem"].conv.weight, before)
+
+    model.save("mix.safetensors")
+    loaded, images = load_model("mix.safetensors"), torch.rand(1, 3, 128, 96)
+    assert same_weights(loaded, model) and loaded.graph == model.graph
+    assert all(map(torch.equal, loaded(images), model.eval()(images)))
+
+    model = calibrated(randomised(loaded)).double()
+    with torch.no_grad():
+        torch.testing.assert_close(model.fused()(images.double()), model(images.double()), atol=1e-9, rtol=0)
+
+
+def test_each_mod_has_an_effect_and_their_order_has_none(name, mods):
+    graph = graph_of(name, mods)
+    assert graph == graph_of(name, mods[::-1])
+    assert all(graph != graph_of(name, [other for other in mods if other != mod]) for mod in mods)

@@ -1,0 +1,33 @@
+"""Class losses. Each takes (B, anchors, classes) logits and target scores from 0 to 1, and returns a loss for each."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from yolomods.errors import require_at_least
+from yolomods.registry import register_class_loss
+
+
+@register_class_loss("bce")
+def bce_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Binary cross-entropy."""
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+
+
+@register_class_loss("focal")
+def quality_focal_loss(logits: Tensor, targets: Tensor, gamma: float = 2.0) -> Tensor:
+    """BCE times |target - p|^gamma: the focal loss for soft targets (arXiv 2006.04388)."""
+    require_at_least(0, gamma=gamma)
+    return bce_loss(logits, targets) * _power((targets - logits.sigmoid()).abs(), gamma)
+
+
+@register_class_loss("varifocal")
+def varifocal_loss(logits: Tensor, targets: Tensor, alpha: float = 0.75, gamma: float = 2.0) -> Tensor:
+    """BCE times the target at positives, and times alpha * p^gamma elsewhere (arXiv 2008.13367)."""
+    require_at_least(0, alpha=alpha, gamma=gamma)
+    return bce_loss(logits, targets) * torch.where(targets > 0, targets, alpha * _power(logits.sigmoid(), gamma))
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    # Below an exponent of 1, the gradient at 0 is infinite.
+    return x.clamp(min=1e-12) ** exponent

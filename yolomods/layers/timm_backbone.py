@@ -1,0 +1,88 @@
+"""Any timm model as a backbone. timm is imported only when one is built."""
+
+import inspect
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.errors import UserError, listed, unknown_name
+from yolomods.layers.timm_parts import with_safe_norms
+from yolomods.registry import register_layer
+
+STRIDES = (4, 8, 16, 32)
+
+
+@register_layer("timm-backbone")
+class TimmBackbone(nn.Module):
+    """A timm model's features of (x - mean) / std, with the mean and deviation that its weights expect.
+
+    (B, 3, H, W) in [0, 1] -> four maps, at strides 4, 8, 16 and 32. `options` go to the timm model. It starts with
+    random weights, and uses the network only in `load_pretrained`.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, in_channels: int, model: str, **options: Any) -> None:
+        super().__init__()
+        _require_plain_model(model, options)
+        self.model, self.options = model, options
+        self.body = self._create()
+        strides = self.body.feature_info.reduction()
+        if missing := [stride for stride in STRIDES if stride not in strides]:
+            raise UserError(
+                f"'{model}' has no map at stride {listed(missing)}, only at {listed(dict.fromkeys(strides))}."
+            )
+        self.picks = [len(strides) - 1 - strides[::-1].index(stride) for stride in STRIDES]
+        if self.picks[-1] + 1 < len(strides):
+            # Deeper stages would never get a gradient.
+            self.options = {**options, "out_indices": self.body.feature_info.out_indices[: self.picks[-1] + 1]}
+            self.body = self._create()
+        self.channels_come_last = getattr(self.body, "output_fmt", None) == "NHWC"
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(self.body.pretrained_cfg[name]).view(1, -1, 1, 1))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        maps = self.body((x - self.mean) / self.std)
+        return tuple(maps[pick].permute(0, 3, 1, 2) if self.channels_come_last else maps[pick] for pick in self.picks)
+
+    def load_pretrained(self, file: Path | None = None) -> None:
+        """Take the classifier's weights from `file`, or download timm's own."""
+        source = {"pretrained_cfg_overlay": {"file": str(file), "custom_load": False}} if file else {}
+        failure = f"Cannot load {file or 'pretrained weights'} into '{self.model}'"
+        try:
+            with torch.random.fork_rng(devices=[]):
+                trained = self._create(pretrained=True, **source).state_dict()
+        except Exception as error:
+            # The hub's client, the unpickler and timm each have errors of their own.
+            hint = "" if file else " Without a network, give the weights file as --pretrained FILE (pretrained=)."
+            raise UserError(f"{failure}: {textwrap.shorten(str(error), 200).rstrip('.')}.{hint}") from error
+        if file:
+            # timm lets a feature extractor's keys be missing. Those have the values that the same seed gives again.
+            with torch.random.fork_rng(devices=[]):
+                drawn = {key: each for key, each in self._create().named_parameters() if each.min() < each.max()}
+            if missing := [key for key, each in drawn.items() if torch.equal(each, trained[key])]:
+                raise UserError(f"{failure}: it has nothing for {listed(missing, 3)}.")
+        self.body.load_state_dict(trained)
+
+    def _create(self, **source: Any) -> Any:
+        import timm
+
+        return with_safe_norms(timm.create_model(self.model, features_only=True, **source, **self.options))
+
+
+def _require_plain_model(model: str, options: dict[str, Any]) -> None:
+    """A saved network names its backbone, so neither the name nor an option may make timm open a file or a URL."""
+    import timm
+
+    architecture = str(model).partition(".")[0]
+    if not timm.is_model(architecture) or ":" in model or "/" in model:
+        raise unknown_name("timm model", model, timm.list_models())
+    for option in options:
+        if option in inspect.signature(timm.create_model).parameters or option.startswith("pretrained"):
+            raise UserError(
+                f"'{option}' is not an option of the backbone. For weights, use --pretrained (pretrained=)."
+            )

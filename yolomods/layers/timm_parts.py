@@ -1,0 +1,60 @@
+"""timm's attention layers, under names such as `timm/gc`. timm is imported only when one is asked for."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from yolomods.registry import LAYERS
+
+# timm keeps no list of these. `bottleneck`, `halo` and `bat` take only some sizes of map, and `ge` does not build.
+NAMES = (
+    "se", "ese", "eca", "ecam", "ceca", "gc", "gca", "cbam", "lcbam", "coord", "scoord", "ela", "strip",
+    "sk", "splat", "lambda", "nl",
+)  # fmt: skip
+
+
+class LenientBatchNorm(nn.BatchNorm2d):
+    """Uses its running statistics for a single value, as an epoch's last batch may give after global pooling."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and x.numel() == self.num_features:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return super().forward(x)
+
+
+def with_safe_norms(module: nn.Module) -> nn.Module:
+    """Make a timm module's batch norms lenient, and take out any activation, which SyncBatchNorm would lose."""
+    from timm.layers import BatchNormAct2d
+
+    if isinstance(module, nn.BatchNorm2d) and type(module) in (nn.BatchNorm2d, BatchNormAct2d):
+        norm = LenientBatchNorm(
+            module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
+        )
+        norm.load_state_dict(module.state_dict(), assign=True)
+        return nn.Sequential(norm, module.drop, module.act) if isinstance(module, BatchNormAct2d) else norm
+    for name, child in module.named_children():
+        module.add_module(name, with_safe_norms(child))
+    return module
+
+
+@cache
+def attention_layers() -> dict[str, Callable[..., nn.Module]]:
+    from timm.layers import get_attn
+
+    return {name: _builder(get_attn(name)) for name in NAMES}
+
+
+def _builder(layer: Any) -> Callable[..., nn.Module]:
+    def build(in_channels: int, **options: Any) -> nn.Module:
+        return with_safe_norms(layer(in_channels, **options))
+
+    build.__signature__ = inspect.signature(layer)  # type: ignore[attr-defined]
+    build.__doc__ = f"timm's {getattr(layer, 'func', layer).__name__}."
+    return build
+
+
+LAYERS.register_family("timm", attention_layers)

@@ -1,0 +1,120 @@
+"""A network as a YAML file, out and in."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolomods.calls import read_word
+from yolomods.data.text import read_yaml
+from yolomods.errors import UserError, unknown_name
+from yolomods.files import write_atomically
+from yolomods.networks.node_layers import with_inner_layers
+from yolomods.networks.wiring import checked_graph
+from yolomods.registry import HEADS, LAYERS, PLUGIN_HINT
+from yolomods.spec import IMAGE, Graph, Node, graph_to_data
+from yolomods.version import NETWORK_VERSION
+
+KEYS = ("name", "layer", "inputs", "args")
+MAX_BYTES = 2**18
+MAX_VALUES = 50_000
+
+
+def is_graph_file(name: str | Path) -> bool:
+    return Path(name).suffix.lower() in (".yaml", ".yml")
+
+
+def write_graph(path: Path, graph: Graph) -> None:
+    """One node a line, so that the whole network fits on a screen."""
+    lines = [f"format_version: {NETWORK_VERSION}", "nodes:"]
+    for data in graph_to_data(graph):
+        lines.append(f"  - {_flow({key: value for key, value in data.items() if value != {}})}")
+    write_atomically(path, "\n".join([*lines, ""]).encode())
+
+
+def read_graph(path: Path) -> Graph:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than a network file may be: {MAX_BYTES:,} bytes.")
+    document = read_yaml(path, _TypedLoader)
+    try:
+        nodes: list[Node] = []
+        for number, entry in enumerate(_node_entries(document), 1):
+            nodes.append(_read_node(entry, number, nodes[-1].name if nodes else IMAGE))
+        return checked_graph(nodes)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+class _TypedLoader(yaml.BaseLoader):
+    """Reads values as mods do: `1e-3` is a number, and `no` is a word. Counts what aliases expand to."""
+
+    values = 0
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise yaml.YAMLError(f"it holds, or its aliases expand to, more than {MAX_VALUES:,} values")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else None if node.value in ("", "~") else read_word(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.construct_object(each) for each in node.value]
+        for key, count in Counter(str(key.value) for key, _ in node.value).items():
+            if count > 1:
+                raise yaml.YAMLError(f"the key '{key}' is there {count} times, from line {node.start_mark.line + 1}")
+        mapping = {str(key.value): self.construct_object(value) for key, value in node.value}
+        merged = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
+        return merged | mapping
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_flow, value))}]"
+    is_word = isinstance(value, str) and value.isascii() and value.replace("-", "_").isidentifier()
+    return value if is_word and value[0] != "-" and read_word(value) == value else json.dumps(value, ensure_ascii=False)
+
+
+def _node_entries(document: Any) -> list[Any]:
+    if isinstance(document, dict):
+        if {"backbone", "head"} <= document.keys():
+            raise UserError("it lists numbered layers, as Ultralytics does. 'yolomods profile' writes one to edit.")
+        if "names" in document or "data" in document:
+            raise UserError("it describes a data set or a run, not a network. Give it as --data or --config.")
+        version = document.get("format_version", NETWORK_VERSION)
+        if str(version) not in map(str, range(1, NETWORK_VERSION + 1)):
+            raise UserError(f"format_version {version} is from a newer release of yolomods. Upgrade to read it.")
+        for key in document.keys() - {"format_version", "nodes"}:
+            raise unknown_name("key", key, ["format_version", "nodes"])
+        document = document.get("nodes")
+    if not isinstance(document, list):
+        raise UserError("expected 'nodes:', and under it lines such as '- {name: stem, layer: conv, args: {...}}'.")
+    return document
+
+
+def _read_node(entry: Any, number: int, previous: str) -> Node:
+    name = entry.get("name") if isinstance(entry, dict) else None
+    try:
+        if not isinstance(entry, dict):
+            raise UserError("expected a mapping such as {name: stem, layer: conv, inputs: [image]}.")
+        for key in entry:
+            if key not in KEYS:
+                raise unknown_name("key", key, KEYS)
+        for key in ("name", "layer"):
+            if not isinstance(entry.get(key), str):
+                raise UserError(f"it needs a '{key}', as a word.")
+        layer, inputs, args = entry["layer"], entry.get("inputs", previous), entry.get("args") or {}
+        inputs = inputs if isinstance(inputs, list) else [inputs]
+        if not all(isinstance(source, str) for source in inputs):
+            raise UserError(f"its inputs are nodes' names, not {inputs}.")
+        if not isinstance(args, dict):
+            raise UserError("its args must be a mapping, such as {out_channels: 64}.")
+        if layer not in HEADS and layer not in LAYERS and "/" not in layer:
+            raise unknown_name("layer", layer, sorted([*LAYERS, *HEADS]), PLUGIN_HINT)
+        args = with_inner_layers((HEADS if layer in HEADS else LAYERS)[layer], args)
+        return Node(entry["name"], layer, tuple(inputs), args)
+    except UserError as error:
+        raise UserError(f"Node {repr(name) if isinstance(name, str) else number}: {error}") from None

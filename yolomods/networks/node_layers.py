@@ -1,0 +1,84 @@
+"""From one node's data to its layer, and from its inputs to its outputs."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.errors import UserError
+from yolomods.registry import HEADS, LAYERS, named_parameters
+from yolomods.spec import Node, is_inner_layer
+
+INNER_PLACES = ("attention", "conv", "block")
+
+
+class MapShape(NamedTuple):
+    width: int
+    stride: int
+
+
+def build_layer(node: Node, inputs: Sequence[MapShape], num_classes: int | None = None) -> nn.Module:
+    """A node's layer, or with `num_classes` its head."""
+    widths, strides = zip(*inputs, strict=True)
+    args = {key: _factory(value) for key, value in node.args.items()}
+    if num_classes is not None:
+        layer = HEADS.call(node.layer, (widths, strides, num_classes), args)
+    else:
+        layer = LAYERS.call(node.layer, (_one_or_all(widths),), args)
+    if not isinstance(layer, nn.Module):
+        raise UserError(f"'{node.layer}' gives a {type(layer).__name__}, not an nn.Module.")
+    return layer
+
+
+def run_layer(node: Node, layer: nn.Module, maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A node's outputs, under the names by which other nodes read them."""
+    output = layer(_one_or_all([maps[source] for source in node.inputs]))
+    if isinstance(output, tuple | list):
+        return {f"{node.name}:{index}": each for index, each in enumerate(output)}
+    return {node.name: output}
+
+
+def with_inner_layers(entry: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments as a graph holds them: a word given as `attention`, `conv` or `block` names a layer.
+
+    It stays a word where the argument is declared as text.
+    """
+    resolved, parameters = {}, named_parameters(entry)
+    for key, value in args.items():
+        if key in INNER_PLACES and isinstance(value, str) and key in parameters:
+            declared = parameters[key]
+            if not (isinstance(declared.default, str) or declared.annotation in (str, "str", str | None)):
+                value = {"layer": value}
+        if is_inner_layer(value):
+            value = {"layer": value["layer"], **with_inner_layers(LAYERS[value["layer"]], _own_args(value))}
+        resolved[key] = value
+    return resolved
+
+
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """Random numbers that depend only on the seed and the name, leaving the global generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:7]))
+        yield
+
+
+def _factory(value: Any) -> Any:
+    """Turn `{"layer": name, **args}` into something that builds that layer."""
+    if not is_inner_layer(value):
+        return value
+    args = _own_args(value)
+    LAYERS.check_options(value["layer"], 1, args)
+    return partial(LAYERS[value["layer"]], **{key: _factory(each) for key, each in args.items()})
+
+
+def _own_args(inner: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in inner.items() if key != "layer"}
+
+
+def _one_or_all(values: Sequence[Any]) -> Any:
+    return values[0] if len(values) == 1 else values

@@ -1,0 +1,92 @@
+"""Carrying a head's weights over to other levels and other classes."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from yolomods.errors import UserError
+from yolomods.networks.dry_run import infer_shapes
+from yolomods.networks.network import Network
+from yolomods.spec import Graph
+from yolomods.weights.file import StoredModel
+
+TOWER_KEY = re.compile(r"(\w+_towers)\.(\d+)\.(.+)")
+FIRST_CLASS_KERNEL = "class_towers.0.0.conv.weight"
+
+
+def class_rows(source: StoredModel, num_classes: int, class_names: Sequence[str] | None) -> dict[int, int]:
+    """For each class that the source knows, its row there. Where either side has no names, all or none."""
+    if class_names is None or source.class_names is None or list(class_names) == list(source.class_names):
+        return {row: row for row in range(num_classes)} if num_classes == source.num_classes else {}
+    old_rows = {name: row for row, name in enumerate(source.class_names)}
+    return {row: old_rows[name] for row, name in enumerate(class_names) if name in old_rows}
+
+
+def width_to_keep_classes(
+    source: StoredModel, graph: Graph, num_classes: int, class_names: Sequence[str] | None
+) -> int | None:
+    """The source's class towers' width, where many classes made it wider than ours and some of them are to be kept."""
+    head, kernel = graph[-1], source.tensors.get(f"{source.graph[-1].name}.{FIRST_CLASS_KERNEL}")
+    if kernel is None or head.layer != "detect" or "class_width" in head.args:
+        return None
+    width, finest = kernel.shape[:2]
+    if width <= max(finest, min(num_classes, 100)) or not class_rows(source, num_classes, class_names):
+        return None
+    return width if infer_shapes(graph[:-1])[head.inputs[0]].width == finest else None
+
+
+def align_levels(old: Mapping[str, Tensor], source: StoredModel, network: Network) -> dict[str, Tensor]:
+    """The old head's tensors, with each tower renumbered for the level that has its stride now."""
+    ours, theirs = network.graph[-1].inputs, source.graph[-1].inputs
+    if ours == theirs:
+        return dict(old)
+    strides = [network.shapes[name].stride for name in ours]
+    try:
+        shapes = infer_shapes(source.graph[:-1])
+        old_strides = [shapes[name].stride for name in theirs]
+    except UserError:
+        # The source has layers that are not registered here. Most networks have the same coarsest level.
+        old_strides = [strides[-1] >> step for step in reversed(range(len(theirs)))]
+    if old_strides == strides:
+        return dict(old)
+    aligned = {}
+    for key, tensor in old.items():
+        if (match := TOWER_KEY.fullmatch(key)) is None:
+            aligned[key] = tensor
+        elif (stride := old_strides[int(match[2])]) in strides:
+            aligned[f"{match[1]}.{strides.index(stride)}.{match[3]}"] = tensor
+    return aligned
+
+
+def class_tensors(head: nn.Module) -> list[str]:
+    """The keys whose rows are classes, if the head names them."""
+    return list(getattr(head, "class_tensors", list)())
+
+
+def fit_class_tensors(head: nn.Module, old: Mapping[str, Tensor], rows: Mapping[int, int]) -> dict[str, int]:
+    """Copy class rows by `rows`, and narrower class towers into wider ones. Counts each such key's copied values."""
+    state, by_class = head.state_dict(), class_tensors(head)
+    copied = dict.fromkeys(by_class, 0)
+    for key in state.keys() & old.keys():
+        new, former = state[key], old[key]
+        if key in by_class and (new.ndim != former.ndim or not rows):
+            continue
+        if key in by_class:
+            block = new[list(rows)]
+            copied[key] = _embed(block, former[list(rows.values())])
+            new[list(rows)] = block
+        elif key.startswith("class_towers.") and new.shape != former.shape and new.ndim == former.ndim:
+            # A tower's first kernel must read the same channels.
+            reads_level = key.endswith(".0.conv.weight")
+            copied[key] = 0 if reads_level and new.shape[1:] != former.shape[1:] else _embed(new, former)
+    return copied
+
+
+def _embed(new: Tensor, old: Tensor) -> int:
+    """Make the first filters the old ones, deaf to any added channels, so that they give what they gave."""
+    if old.shape[2:] != new.shape[2:] or any(was > now for was, now in zip(old.shape, new.shape, strict=True)):
+        return 0
+    new[: len(old)] = 0
+    new[tuple(map(slice, old.shape))] = old
+    return old.numel()
