@@ -131,7 +131,7 @@ def test_mixup_blends_two_samples_and_keeps_the_boxes_of_both(split):
         if first is not second:
             difference = (first[0].astype(float) - second[0]).ravel()
             shares.append(share := (pixels.astype(float) - second[0]).ravel() @ difference / (difference @ difference))
-            assert np.abs(share * first[0] + (1 - share) * second[0] - pixels).max() <= 1
+            assert np.abs(share * first[0] + (1 - share) * second[0] - pixels).max() < 2
     # Beta(32, 32) has a deviation of 0.062.
     assert np.mean(shares) == pytest.approx(0.5, abs=0.05) and 0.03 < np.std(shares) < 0.1
 

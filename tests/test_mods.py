@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import count, every_parameter_learns, graph_of, target
+from helpers import count, every_parameter_learns, graph_of, same_weights, target
 from torch import nn
 
 from yolomods import UserError, apply_mods, build_model, load_model, register_layer, register_mod, register_preset
@@ -14,7 +14,7 @@ TARGETS = [target([[10, 10, 70, 60]], [1])] * 2
 
 
 def built(*mods, name="yolov8n"):
-    return build_model(name, 2, mods=mods)
+    return build_model(name, 2, mods=mods, seed=0)
 
 
 def test_p2_is_wired_as_specified():
@@ -127,6 +127,19 @@ def test_layers_go_inside_a_block(block):
 def test_a_block_stands_in_for_both_convolutions_between_the_input_and_the_attention():
     bottleneck, x = L.C2f(8, 8, residual=True, block=L.Rep, attention=L.ECA).blocks[0].eval(), torch.randn(1, 4, 5, 5)
     assert torch.equal(bottleneck(x), x + bottleneck.attention(bottleneck.block(x)))
+
+
+def test_widths_reach_a_layer_with_other_names_and_a_subclass_that_passes_them_on(own_names):
+    block = L.C2f(8, 8, conv=lambda c1, c2, kernel_size: nn.Conv2d(c1, c2, kernel_size, padding=1))
+    assert block.blocks[0].second.weight.shape == (4, 4, 3, 3)
+
+    @register_layer("mish-conv")
+    class MishConv(L.Conv):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.activation = nn.Mish()
+
+    assert same_weights(built("down3=mish-conv", "c4=c2f(conv=mish-conv)"), built())
 
 
 def test_an_inner_layers_own_argument_wins():

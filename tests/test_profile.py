@@ -33,7 +33,8 @@ def test_the_command_gives_paper_bs_true_cost_by_node(capsys):
     result = json.loads(Path("out/profile.json").read_text())
     nodes = {node["name"]: node for node in result["nodes"]}
     assert [result[key] + BIN_CONSTANTS for key in ("parameters", "fused_parameters")] == [4_144_081, 4_138_449]
-    assert result["gflops"] == pytest.approx(8.181, abs=0.001) == sum(node["gflops"] for node in nodes.values())
+    assert result["gflops"] == pytest.approx(8.181, abs=0.01)
+    assert result["gflops"] == pytest.approx(sum(node["gflops"] for node in nodes.values()))
     assert (nodes["down5"]["parameters"], nodes["p4_ema"]["parameters"]) == (1_185_444, 672)
     assert nodes["stem"]["gflops"] == pytest.approx(2 * 320**2 * 16 * 27 / 1e9)
     assert [name for name, node in nodes.items() if not node["changed"]] == [

@@ -118,7 +118,13 @@ def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
     # A module with no constructor of its own shows nn.Module's `*args, **kwargs`, but takes nothing.
     if inspect.isclass(entry) and entry.__init__ is nn.Module.__init__:
         return []
-    return list(inspect.signature(entry).parameters.values())
+    parameters = list(inspect.signature(entry).parameters.values())
+    if inspect.isclass(entry) and parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        # A subclass that passes `*args, **kwargs` on takes what its parent takes.
+        parent = next((each for each in entry.__mro__[1:-1] if each.__init__ is not entry.__init__), None)
+        if parent is not None and (inherited := _parameters(parent)):
+            return [*inherited, *parameters[1:]]
+    return parameters
 
 
 def _origin(entry: Callable[..., Any]) -> str:

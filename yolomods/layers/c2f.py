@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from yolomods.errors import require_at_least
 from yolomods.layers.conv import Conv
-from yolomods.layers.parts import LayerFactory, build_block, build_inside
+from yolomods.layers.parts import LayerFactory, build_attention, build_block, build_inside
 from yolomods.registry import register_layer
 
 
@@ -25,7 +25,7 @@ class Bottleneck(nn.Module):
         self.block = build_block(block, channels, conv) if block else nn.Identity()
         self.first = build_inside(None if block else Conv, channels, kernel_size=3)
         self.second = build_inside(None if block else conv or Conv, channels, kernel_size=3)
-        self.attention = build_inside(attention, channels)
+        self.attention = build_attention(attention, channels)
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolomods.errors import UserError
-from yolomods.registry import accepted
+from yolomods.registry import accepted, named_parameters
 
 NORM_EPS = 1e-3
 NORM_MOMENTUM = 0.03
@@ -18,11 +18,21 @@ LayerFactory = Callable[..., nn.Module]
 """A layer's class, or a `functools.partial` of one, that another layer builds inside itself."""
 
 
+def build_attention(factory: LayerFactory | None, width: int) -> nn.Module:
+    return nn.Identity() if factory is None else factory(width, **accepted(factory, {"out_channels": width}))
+
+
 def build_inside(factory: LayerFactory | None, width: int, **offered: Any) -> nn.Module:
-    """An inner layer that keeps the width, given those of the `offered` options that it takes and leaves open."""
+    """A layer in a convolution's place, given those of the `offered` options that it takes and leaves open.
+
+    There, a second argument with no default is the output's width, whatever its name.
+    """
     if factory is None:
         return nn.Identity()
-    return factory(width, **accepted(factory, {"out_channels": width, **offered}))
+    parameters = named_parameters(factory)
+    second = [name for name, each in list(parameters.items())[1:2] if each.default is each.empty]
+    widths = dict.fromkeys(["out_channels"] if "out_channels" in parameters else second, width)
+    return factory(width, **accepted(factory, widths | offered))
 
 
 def build_block(block: LayerFactory, width: int, conv: LayerFactory | None) -> nn.Module:

@@ -9,7 +9,7 @@ from yolomods.errors import require_at_least
 from yolomods.layers.conv import Conv
 from yolomods.layers.folding import set_kernel
 from yolomods.layers.gsconv import GSConv
-from yolomods.layers.parts import LayerFactory, build_block, build_inside
+from yolomods.layers.parts import LayerFactory, build_attention, build_block, build_inside
 from yolomods.registry import register_layer
 
 
@@ -27,7 +27,7 @@ class GSBottleneck(nn.Module):
         self.block = build_block(block, channels, conv) if block else nn.Identity()
         self.first = build_inside(None if block else GSConv, channels)
         self.second = build_inside(None if block else conv or GSConv, channels, kernel_size=3, activation=False)
-        self.attention = build_inside(attention, channels)
+        self.attention = build_attention(attention, channels)
         self.shortcut = Conv(channels, channels, activation=False)
 
     def forward(self, x: Tensor) -> Tensor:
