@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from yolomods import registry
-from yolomods.data import augment  # noqa: F401
+from yolomods.data.augmentation import register_builtin_augmentations
 from yolomods.data.shapes import generate_shapes
 from yolomods.networks.mods import MODS
 from yolomods.networks.presets import PRESETS
@@ -38,6 +38,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def own_names(monkeypatch, tmp_path):
     """Whatever a test registers, or imports from its folder, is forgotten after it."""
+    register_builtin_augmentations()
     for each in (MODS, *(value for value in vars(registry).values() if isinstance(value, registry.Registry))):
         monkeypatch.setattr(each, "_entries", dict(each._entries))
     monkeypatch.setattr(sys, "path", list(sys.path))

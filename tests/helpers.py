@@ -2,6 +2,7 @@ import torch
 from lightning import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
 from yolomods import Detector
 from yolomods.networks.presets import find_preset
@@ -37,6 +38,26 @@ def calibrated(model, size=96):
     with torch.no_grad():
         model.train()(torch.rand(4, 3, size, size, generator=torch.Generator().manual_seed(0)))
     return model.eval()
+
+
+@torch.no_grad()
+def folding_error(model, names=("head",)):
+    """The largest change that `fused()` makes, in float64, with random weights and statistics.
+
+    The statistics lie around those of the test pictures. Far from them, a deep network's output either ignores its
+    early layers, or grows until one rounding of the input moves it by 1e-9.
+    """
+    generator = torch.Generator().manual_seed(0)
+    model, images = randomised(model).double(), torch.rand(2, 3, 96, 128, generator=generator).double()
+    norms = [part for part in model.modules() if isinstance(part, _BatchNorm)]
+    for norm in norms:
+        norm.momentum = 1.0
+    model.train()(images)
+    for norm in norms:
+        norm.running_mean += 0.02 * norm.running_var.sqrt() * torch.randn(norm.num_features, generator=generator)
+        norm.running_var *= 1 + 0.1 * torch.rand(norm.num_features, generator=generator)
+    outputs = (tree_leaves(each.features(images, names)) for each in (model.eval(), model.fused()))
+    return max(float((a - b).abs().max()) for a, b in zip(*outputs, strict=True))
 
 
 def tiny_model(num_classes=3, seed=0, class_names=None):

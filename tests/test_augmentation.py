@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from yolomods import UserError, register_augmentation
-from yolomods.data.augment import HSV, Brightness, GaussianNoise
 from yolomods.data.augmentation import Movement, Sample, build_augmentations
+from yolomods.data.builtin_augmentations import HSV, Brightness, GaussianNoise
 from yolomods.data.dataset import Labelled, LabelledPicture, Notes, Split
 from yolomods.data.samples import TrainingSamples
 from yolomods.data.warp import warp
@@ -171,6 +171,7 @@ def test_own_augmentations_as_a_function_a_class_and_a_movement(split, own_names
         lambda sample, rng: sample._replace(pixels=sample.pixels / 255),
         lambda sample, rng: sample._replace(pixels=sample.pixels[1:]),
         lambda sample, rng: sample._replace(labels=[]),
+        lambda sample, rng: sample._replace(boxes=SIZE - sample.boxes),
     ],
 )
 def test_an_augmentation_that_breaks_a_sample_is_named(split, own_names, wrong):

@@ -52,6 +52,8 @@ CASES = [
     ),
     Case("sppf", [(8, 14, 16)], OUT, f.sppf),
     Case("upsample", ONE, {}, lambda m, x: f.enlarge(x)),
+    Case("identity", ONE, {}, lambda m, x: x),
+    Case("add", WIDE + ONE, {}, lambda m, maps: f.conv(m.projections[0], maps[0]) + maps[1]),
     Case("concat", ONE + WIDE, {}, lambda m, maps: np.concatenate(maps)),
     Case("tfe", PYRAMID, {}, f.tfe),
     Case("tfe", PYRAMID, {"style": "lean"}, partial(f.tfe, lean=True)),

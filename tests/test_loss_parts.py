@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import quiet_trainer, target, tiny_model
 from torch import nn
+from torch.utils.data import DataLoader
 from torchvision import ops
 
 from yolomods import UserError, build_model, register_assigner, register_box_loss, register_class_loss, register_head
@@ -74,8 +75,8 @@ def test_own_parts_get_pixels_and_strides_and_are_weighted_for_them():
         zero = torch.zeros(1, dtype=torch.long)
         return Assignment(zero, zero, targets[0]["boxes"], zero, weight * strides[0] / 8)
 
-    register_box_loss("width")(lambda predicted, target: target[:, 2:3] - target[:, :1])
-    register_class_loss("ones")(lambda logits, targets: torch.ones_like(logits))
+    register_box_loss("width")(lambda predicted, target: target[:, 2:3] - target[:, :1] + 0 * predicted[:, :1])
+    register_class_loss("ones")(lambda logits, targets: 1 + 0 * logits)
     found = losses(box_loss="width", class_loss="ones", assigner="first-anchor(weight=2)")
     assert (found.box.item(), found.cls.item()) == (7.5 * 24, 0.5 * 2 * (24 + 6) * 3 / 2)
 
@@ -93,6 +94,8 @@ def test_a_named_assigner_follows_the_finest_level():
         ({"class_loss": "focal(gama=1)"}, "Did you mean 'gamma'"),
         ({"class_loss": "focal(gamma=high)"}, "gamma must be at least 0"),
         ({"assigner": "task-aligned(top_k=0)"}, "top_k must be at least 1"),
+        ({"box_loss": "detached"}, "no gradient"),
+        ({"box_loss": ops.complete_box_iou_loss}, "Register it first"),
         ({"box_loss": "reduced"}, "unreduced"),
         ({"class_loss": "reduced"}, "unreduced"),
     ],
@@ -100,6 +103,7 @@ def test_a_named_assigner_follows_the_finest_level():
 def test_mistakes_are_named(parts, message):
     for register in (register_box_loss, register_class_loss):
         register("reduced")(lambda a, b: (a - b).abs().mean())
+    register_box_loss("detached")(lambda a, b: (a - b).sum(1).detach())
     with pytest.raises(UserError, match=message):
         losses(**parts)
 
@@ -129,3 +133,14 @@ def test_a_head_of_another_kind_trains_scores_and_transfers(shapes):
     assert not torch.equal(model.head.classify.weight, before) and module.scores.images == 5
     with pytest.raises(UserError, match="no place for 'giou'"):
         DetectionModule(model, box_loss="giou")
+
+
+def test_a_learnt_box_loss_has_a_gradient_on_a_batch_with_no_objects():
+    register_box_loss("learnt")(
+        type("Learnt", (nn.Bilinear,), {"__init__": lambda self: nn.Bilinear.__init__(self, 4, 4, 1)})
+    )
+    module, gradients = DetectionModule(tiny_model(), box_loss="learnt"), []
+    module.loss_modules[0].weight.register_hook(gradients.append)
+    loader = DataLoader([(IMAGES[0], target([], []))], collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
+    quiet_trainer(max_epochs=1).fit(module, loader)
+    assert len(gradients) == 1 and not gradients[0].any()

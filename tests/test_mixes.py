@@ -4,7 +4,7 @@ import random
 from itertools import combinations
 
 import torch
-from helpers import calibrated, graph_of, randomised, same_weights, target
+from helpers import folding_error, graph_of, same_weights, target
 
 from yolomods import build_model, load_model
 
@@ -42,10 +42,7 @@ def test_a_mix_learns_folds_and_survives_saving(name, mods):
     loaded, images = load_model("mix.safetensors"), torch.rand(1, 3, 128, 96)
     assert same_weights(loaded, model) and loaded.graph == model.graph
     assert all(map(torch.equal, loaded(images), model.eval()(images)))
-
-    model = calibrated(randomised(loaded)).double()
-    with torch.no_grad():
-        torch.testing.assert_close(model.fused()(images.double()), model(images.double()), atol=1e-9, rtol=0)
+    assert folding_error(loaded) < 1e-9
 
 
 def test_each_mod_has_an_effect_and_their_order_has_none(name, mods):

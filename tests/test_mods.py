@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import count, every_parameter_learns, graph_of, same_weights, target
+from helpers import count, every_parameter_learns, folding_error, graph_of, same_weights, target
 from torch import nn
 
 from yolomods import UserError, apply_mods, build_model, load_model, register_layer, register_mod, register_preset
@@ -120,8 +120,7 @@ def test_layers_go_inside_a_block(block):
     for bottleneck in model.nodes["c4"].blocks:
         assert bottleneck.block.weight.shape == (64, 64, 5, 5) and count(bottleneck.first) == 0
     assert every_parameter_learns(model, TARGETS)
-    model, images = model.eval().double(), torch.rand(1, 3, 96, 96).double()
-    torch.testing.assert_close(model.fused().features(images, "c4"), model.features(images, "c4"), atol=1e-9, rtol=0)
+    assert folding_error(model) < 1e-9
 
 
 def test_a_block_stands_in_for_both_convolutions_between_the_input_and_the_attention():
@@ -160,7 +159,7 @@ def test_own_mods_and_presets(own_names):
     def deep_neck(graph):
         return set_args(graph, "p3", repeats=3)
 
-    register_preset("mine", "potato-yolov8n", ["gated-backbone(layer=cbam)", "deep-neck"])
+    register_preset("mine", "potato-yolov8n", ["gated-backbone(layer=cbam(reduction=4))", "deep-neck"])
     model = built("p2", name="mine")
     assert isinstance(model.nodes["c4_cbam"], L.CBAM) and len(model.nodes["p3"].blocks) == 3
     model.save("mine.safetensors")
@@ -197,6 +196,10 @@ def test_an_own_mod_is_held_to_the_same_rules(own_names, mod, others, message):
         ("eca(rate=2)", "takes no arguments"),
         ("ema(groups=7)", r"node 'p3_ema'.*'ema\(groups=7\)'"),
         ("se(branches=0)", "branches"),
+        ("c4=c2f(residual=no)", "true or false, not 'no'"),
+        ("down3=conv(activation=rleu)", "Did you mean 'relu'"),
+        ("sac(layer=conv)", "argument 'layer'"),
+        ("no-sac", "has no 'sac'"),
         ("rep", "say where it goes"),
         ("cbma@c4", "Did you mean 'cbam'"),
         ("cbam@spp", "Did you mean 'sppf'"),
@@ -225,4 +228,21 @@ def test_mistakes_and_clashes_are_named(mods, message):
 
 def test_a_preset_refuses_a_mod_that_it_has():
     with pytest.raises(UserError, match="twice"):
-        built("ema", name="potato-yolov8n")
+        built("ema(groups=16)", name="potato-yolov8n")
+
+
+def test_a_mod_can_be_left_out_of_a_preset():
+    assert graph_of("potato-yolov8n", ["no-sac"]) == graph_of("yolov8n", ["dynamic-conv", "slim-neck", "ema"])
+
+
+def test_one_edit_may_name_several_nodes():
+    assert graph_of("yolov8n", ["cbam@c3,c4", "p4_fuse,p5_fuse=add"]) == graph_of(
+        "yolov8n", ["cbam@c3", "cbam@c4", "p4_fuse=add", "p5_fuse=add"]
+    )
+
+
+def test_small_standard_edits():
+    model = built("sppf=identity", "p3_up=upsample(mode=bilinear)", "stem=conv(activation=relu)", "p3_fuse=add").eval()
+    found = model.features(torch.rand(1, 3, 64, 64), ["stem", "c5", "sppf", "td4", "p3_up"])
+    assert found["stem"].min() == 0 and torch.equal(found["sppf"], found["c5"]) and model.shapes["p3_fuse"] == (64, 8)
+    assert torch.equal(found["p3_up"], nn.functional.interpolate(found["td4"], scale_factor=2, mode="bilinear"))

@@ -5,7 +5,15 @@ import sys
 
 import pytest
 import torch
-from helpers import PRESETS, calibrated, every_parameter_learns, graph_of, randomised, same_weights, target
+from helpers import (
+    PRESETS,
+    calibrated,
+    every_parameter_learns,
+    folding_error,
+    graph_of,
+    same_weights,
+    target,
+)
 from torch import nn
 
 from yolomods import Detector, UserError, build_model, register_layer
@@ -31,10 +39,9 @@ def test_a_preset_learns_from_pictures_with_and_without_objects(name):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_fused_preset_gives_the_same_output(name):
-    model, images = calibrated(randomised(build_model(name, 3))).double(), torch.rand(2, 3, 96, 128).double()
+    model = build_model(name, 3, seed=0)
+    assert folding_error(model) < 1e-9
     fused = model.fused().fused()
-    for expected, found in zip(model(images), fused(images), strict=True):
-        torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
     assert not model.is_fused
     with pytest.raises(UserError, match="Save the original"):
         fused.save("fused.safetensors")
@@ -79,16 +86,17 @@ def test_the_default_seed_follows_torch():
     assert same_weights(first, build_model("yolov8n", 2)) and not same_weights(first, second)
 
 
-def test_large_products_survive_float16():
+@pytest.mark.parametrize("gate", ["eca", "timm/coord"])
+def test_large_products_survive_float16(gate):
     graph = (
         node("stem", "conv", "image", out_channels=4, stride=8),
         node("fuse", "sdi", "stem", "stem", style="lean"),
         node("p3", "conv", "fuse", out_channels=4),
         node("head", "detect", "p3"),
     )
-    model = Detector(insert_after(graph, "fuse", "gate", "eca"), 1)
+    model = Detector(insert_after(graph, "fuse", "gate", gate), 1)
     for conv in model.nodes["fuse"].convs:
-        nn.init.constant_(conv.bias, 600)
+        nn.init.constant_(conv.bias, 1500)
     with torch.autocast("cpu", torch.float16):
         raw = model(torch.rand(2, 3, 32, 32))
     assert raw.class_logits.dtype == torch.float16 and raw.class_logits.isfinite().all()
@@ -139,6 +147,5 @@ def test_named_features_are_the_nodes_outputs_and_nothing_later_runs():
 
 
 def test_a_fused_model_has_the_same_features():
-    model = calibrated(randomised(build_model("potato-yolov8n", 2, mods=["gsconv"]))).double()
-    images, names = torch.rand(1, 3, 96, 96).double(), list(model.nodes)[:-1]
-    torch.testing.assert_close(model.fused().features(images, names), model.features(images, names), atol=1e-9, rtol=0)
+    model = build_model("potato-yolov8n", 2, mods=["gsconv"], seed=0)
+    assert folding_error(model, list(model.nodes)) < 1e-9

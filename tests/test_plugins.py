@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import every_parameter_learns, same_weights, target, tiny_model
+from helpers import same_weights, target, tiny_model
 from torch import nn
 
-from yolomods import UserError, build_model, load_model, load_plugins, register_layer
+from yolomods import UserError, build_model, load_model, load_plugins
 from yolomods.cli.main import main
 from yolomods.registry import LAYERS
 from yolomods.training import DetectionModule
@@ -64,8 +64,9 @@ def test_the_manuals_other_parts_train_together(data):
     Path("net.yaml").write_text(blocks("mods.md", "yaml")[0])
     options = "--box-loss 'power-iou(power=2)' --augment 'invert(p=0.2)' mixup --epochs 1 --imgsz 64 --batch 4"
     assert run(f"train --plugin parts.py --model net.yaml --mods head=shared --data data {options} --out run") == 0
-    towers = load_model("run/last.safetensors").head.box_towers
-    assert towers[0][1] is towers[1][1]
+    model, images = load_model("run/last.safetensors").double(), torch.rand(1, 3, 64, 64).double()
+    assert model.head.box_towers[0][1] is model.head.box_towers[1][1]
+    torch.testing.assert_close(model.fused()(images), model(images), atol=1e-9, rtol=0)
     assert len(build_model("my-yolo", 2).nodes["p3"].blocks) == 3
 
 
@@ -175,31 +176,3 @@ def test_a_broken_plugin_is_named(code, message):
     Path("bad.py").write_text(code)
     with pytest.raises(UserError, match=message):
         load_plugins("bad.py")
-
-
-def test_layers_that_need_real_values_or_find_their_own_width():
-    @register_layer("needs-values")
-    class NeedsValues(nn.Module):
-        def __init__(self, in_channels):
-            super().__init__()
-            self.scale = nn.Parameter(torch.ones(int(torch.tensor(in_channels).item()), 1, 1))
-
-        def forward(self, x):
-            return x * self.scale if x.sum() > -1e9 else x
-
-    register_layer("lazy")(lambda in_channels, out_channels: nn.LazyConv2d(out_channels, 1))
-    first, second = (build_model("yolov8n", 2, mods=["needs-values@c3", "lazy@c4"], seed=0) for _ in range(2))
-    assert same_weights(first, second) and every_parameter_learns(first, TARGETS)
-
-
-def test_a_layer_may_take_words_and_layers():
-    @register_layer("wrap")
-    class Wrap(nn.Sequential):
-        def __init__(self, in_channels, gate, block="basic"):
-            super().__init__(gate(in_channels))
-            self.block = block
-
-    layer = build_model("yolov8n", 2, mods=["wrap(gate=eca(), block=conv)@c4"]).nodes["c4_wrap"]
-    assert (type(layer[0]).__name__, layer.block) == ("ECA", "conv")
-    with pytest.raises(UserError, match="'gate'"):
-        build_model("yolov8n", 2, mods=["wrap@c4"])

@@ -90,7 +90,7 @@ def test_an_attention_layer_is_timms_own_and_trains_on_one_picture(name):
         ({"backbone": "resnet81"}, "Did you mean 'resnet"),
         ({"backbone": "resnet18.nothing"}, "nothing"),
         ({"backbone": "vit_tiny_patch16_224"}, "no map at stride 4, 8, 32"),
-        ({"backbone": "swin_tiny_patch4_window7_224"}, "node 'backbone'.*224"),
+        ({"backbone": "swin_tiny_patch4_window7_224"}, "node 'backbone'.*strict_img_size=false"),
         ({"backbone": "resnet18(pretrained=true)"}, "not an option"),
         ({"backbone": "resnet18(checkpoint_path='a.pth')"}, "not an option"),
         ({"mods": ["timm-backbone(model='hf-hub:timm/resnet18.a1_in1k')@image"]}, "Unknown timm model"),
@@ -100,6 +100,9 @@ def test_an_attention_layer_is_timms_own_and_trains_on_one_picture(name):
         ({"backbone": "resnet18", "mods": ["cbam@c2"]}, "'cbam@c2'.*'backbone=resnet18'"),
         ({"backbone": "resnet18", "mods": ["cbam@backbone"]}, "Name one of: backbone:0"),
         ({"backbone": "resnet18", "pretrained": "nowhere.pth"}, "no weights file"),
+        ({"backbone": "convnext_atto(depths=[1, 1, 1, 20000000])"}, "'depths' is past the limit"),
+        ({"backbone": "resnet18(model=resnet34)"}, "no argument 'model'"),
+        ({"mods": ["timm/ese(typo=1)@c4"]}, "argument 'typo'"),
         ({"pretrained": True}, "Only a timm backbone"),
         ({"mods": ["timm/cord@c4"]}, "Did you mean 'timm/coord'"),
         ({"mods": ["timm/se(ratio=2)@c4"]}, "Did you mean 'rd_ratio'"),
@@ -108,3 +111,16 @@ def test_an_attention_layer_is_timms_own_and_trains_on_one_picture(name):
 def test_what_cannot_work_is_refused(offline, options, message):
     with pytest.raises(UserError, match=message):
         build_model("yolov8n", 2, **options)
+
+
+def test_another_backbone_keeps_its_own_input_mean():
+    build_model("yolov8n", 2, backbone="mobilenetv3_small_050").save("m.safetensors")
+    model = build_model(weights="m.safetensors", backbone="tf_mobilenetv3_small_075")
+    assert model.nodes["backbone"].mean.flatten().tolist() == [0.5] * 3
+
+
+def test_a_papers_neck_goes_on_a_backbone():
+    with pytest.raises(UserError, match="add no-rcs-osa"):
+        build_model("rss-yolov8n", 2, backbone="resnet10t")
+    model = build_model("rss-yolov8n", 2, backbone="resnet10t", mods=["no-rcs-osa"])
+    assert model.title == "rss-yolov8n + resnet10t + no-rcs-osa" and "ssff" in model.nodes

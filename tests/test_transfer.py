@@ -5,6 +5,8 @@ import torch
 from helpers import calibrated, count, graph_of, randomised, same_weights, target, tiny_model
 
 from yolomods import Detector, UserError, build_model, load_model
+from yolomods.layers import SAC, Conv
+from yolomods.registry import LAYERS
 from yolomods.spec import names
 
 IMAGES = torch.rand(2, 3, 96, 128, generator=torch.Generator().manual_seed(0))
@@ -46,7 +48,10 @@ def test_class_rows_go_by_name_and_the_rest_is_reported(caplog):
         rows = new.head.get_parameter(key)
         assert torch.equal(rows[0], old.head.get_parameter(key)[2])
         assert torch.equal(rows[1], fresh.head.get_parameter(key)[1])
-    assert "Partly new: head. New: p3_ema, p4_ema, p5_ema. Not used: c4_cbam. Classes kept: c." in caplog.text
+    assert (
+        "Partly new: head. New: p3_ema, p4_ema, p5_ema. Not used from the file: c4_cbam. Classes kept: c."
+        in caplog.text
+    )
     assert new.transfer.total - new.transfer.kept == 176 + 672 + 2_624 + 3 * 65
 
 
@@ -71,7 +76,7 @@ def test_the_top_down_block_and_the_towers_follow_p2_both_ways(others):
     plain = saved(build_model("yolov8n", 2, mods=others))
     finer = started(mods=[*others, "p2"])
     assert torch.equal(finer.features(IMAGES, "td3")["td3"], plain.features(IMAGES, "p3")["p3"])
-    assert same_weights(finer.head.box_towers[1:], plain.head.box_towers)
+    assert same_weights(finer.head.box_towers[1:], plain.head.box_towers) and finer.transfer.classes == []
     assert {"p2", "p3", "p3_down"} <= set(finer.transfer.new) and finer.transfer.nodes["p3"].kept == 0
     finer.save("old.safetensors")
     back = started(mods=others)
@@ -87,7 +92,7 @@ def error(new, old, node):
 def test_dynamic_conv_starts_as_the_convolution_with_kernels_that_can_part():
     old = saved(build_model("yolov8n", 2))
     new = started(mods=["dynamic-conv"])
-    assert error(new, old, "down2") < 0.01 and new.transfer.new == []
+    assert error(new, old, "down2") < 0.01
     assert new.transfer.kept + new.transfer.adapted == count(new) - sum(
         count(new.nodes[f"down{n}"].router) for n in range(2, 6)
     )
@@ -132,11 +137,45 @@ def test_more_mods_take_their_usual_turn_among_a_files_own():
 
 
 def test_weights_are_taken_from_a_file_whose_layers_are_unknown(own_names):
-    from yolomods.registry import LAYERS
-
     LAYERS.register("lost")(LAYERS["eca"])
     old = saved(Detector(graph_of("yolov8n", ["lost@p3"]), 2))
     del LAYERS._entries["lost"]
     assert same_weights(started().head, old.head)
     with pytest.raises(UserError, match="needs the layer 'lost'"):
         started(None)
+
+
+def test_the_report_hides_nothing_that_is_new():
+    saved(build_model("yolov8n", 2))
+    assert "c4" in started(mods=["sac", "c4=c2f(repeats=8)"]).transfer.new
+    wider = started("yolov8s").transfer
+    assert wider.classes == [] and {"stem", "c4", "p5"} <= set(wider.unused)
+
+
+def test_sac_allows_for_the_means_of_the_old_filters():
+    torch.manual_seed(0)
+    old, new = Conv(8, 8, 3).double(), SAC(8, 8).double().eval()
+    old.conv.weight.data += 0.05
+    old.norm.momentum = None
+    x = 3 + 0.01 * torch.randn(4, 8, 200, 200, dtype=torch.float64)
+    old(x)
+    new.load_state_dict({**old.state_dict(), **new.inherit(old.state_dict())}, strict=False)
+    # Without the allowance, the outputs would lie about 0.05 * 72 * 3 over the deviation from the old ones.
+    shift = 0.05 * 72 * 3 / old.norm.running_var.sqrt().mean()
+    assert (new(x) - old.eval()(x))[..., 1:-1, 1:-1].abs().mean() < 0.005 * shift
+
+
+def test_a_saved_model_can_be_changed_again_and_again():
+    saved(build_model("potato-yolov8n", 2, mods=["se", "sdi", "c3=c2f(attention=cbam)"]))
+    saved(started(None, mods=["cbam", "no-sac", "c3=c2f(attention=eca)"]))
+    last = started(None, mods=["p2"])
+    assert last.graph == graph_of(
+        "yolov8n", ["dynamic-conv", "slim-neck", "ema", "cbam", "sdi", "p2", "c3=c2f(attention=eca)"]
+    )
+    assert "se" not in last.origin["mods"]
+
+
+def test_freezing_new_weights_is_pointed_out():
+    saved(build_model("yolov8n", 2))
+    with pytest.warns(UserWarning, match="never learn: down3"):
+        started(mods=["down3=gsconv"]).freeze("backbone")

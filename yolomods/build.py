@@ -12,6 +12,7 @@ from yolomods.errors import UserError, listed
 from yolomods.layers import TimmBackbone
 from yolomods.model import Detector
 from yolomods.networks.presets import PRESETS, Preset, find_preset
+from yolomods.networks.variants import mods_beyond
 from yolomods.networks.wiring import checked_graph
 from yolomods.precision import first_not_finite
 from yolomods.registry import HEADS, LAYERS
@@ -59,14 +60,17 @@ def build_model(
 
     if source and name is None:
         _require_registered(source.graph, weights)
-        preset, origin = _preset_of(source) if mods or backbone else Preset(source.graph), dict(source.origin)
+        origin = dict(source.origin)
+        root, preset = _presets_of(source) if mods or backbone else (None, Preset(source.graph))
     else:
-        name = name or "yolov8n"
-        preset, origin = find_preset(name), {"model": Path(name).name}
-    origin["mods"] = [*origin.get("mods", []), *mods]
+        root = preset = find_preset(name or "yolov8n")
+        origin = {"model": Path(name or "yolov8n").name}
+    preset = preset.plus(mods, backbone)
+    origin["mods"] = [*origin.get("mods", []), *mods] if root is None else mods_beyond(root.mods, preset.mods)
     if backbone is not None:
         origin["backbone"] = backbone
-    composition = preset.plus(mods, backbone).compose()
+        origin.pop("pretrained", None)
+    composition = preset.compose()
     with composition.blaming_mods():
         # A network that was saved is taken as it is.
         graph = composition.graph if source and composition.graph == source.graph else checked_graph(composition.graph)
@@ -131,14 +135,19 @@ def _require_registered(graph: Graph, path: str | Path | None) -> None:
         )
 
 
-def _preset_of(source: StoredModel) -> Preset:
-    """A file's network as a base plus mods if its origin gives just that, so that more mods take their usual turn."""
+def _presets_of(source: StoredModel) -> tuple[Preset | None, Preset]:
+    """The preset that a file's network began as, and that with the file's mods, among which more can take their turn.
+
+    Where the origin does not give the stored network, there is no preset, and that network is the base.
+    """
     origin = source.origin
     with suppress(UserError, KeyError):
-        preset = PRESETS[origin["model"]].plus(origin.get("mods", ()), origin.get("backbone"))
-        if preset.compose().graph == source.graph:
-            return preset
-    return Preset(source.graph)
+        root = PRESETS[origin["model"]]
+        preset = root.plus(origin.get("mods", ()), origin.get("backbone"))
+        if preset._replace(inherited=preset.mods).compose().graph == source.graph:
+            return root, preset
+    log.info("The file's network cannot be rebuilt from a preset, so the mods apply to it as it stands.")
+    return None, Preset(source.graph)
 
 
 def _load_pretrained(model: Detector, pretrained: bool | str | Path) -> list[str]:

@@ -13,14 +13,23 @@ CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 BRACKETS = {"(": ")", "[": "]"}
 
 
+class InnerCall(dict[str, Any]):
+    """A call inside another, as `{"layer": name, **arguments}`. In a string, it is the call again."""
+
+    def __str__(self) -> str:
+        return _format_value(self)
+
+
 def parse_call(text: str) -> tuple[str, dict[str, Any]]:
     """Read `name` or `name(key=value, ...)`.
 
     A value is a number, true, false, none, a word, quoted text, a list in brackets, or another call, which becomes
     `{"layer": name, **arguments}`.
     """
+    if not isinstance(text, str):
+        raise UserError(f"A part is given by name, not as {text!r}. Register it first, with its @register_ decorator.")
     with suppress(ValueError, SyntaxError, IndexError, RecursionError):
-        tokens = TOKEN.findall(str(text))[::-1]
+        tokens = TOKEN.findall(text)[::-1]
         name = tokens.pop()
         arguments = _arguments(tokens) if tokens else {}
         if re.fullmatch(NAME, name) and not tokens:
@@ -75,7 +84,7 @@ def _value(tokens: list[str]) -> Any:
     arguments = _arguments(tokens)
     if "layer" in arguments:
         raise ValueError(token)
-    return {"layer": token, **arguments}
+    return InnerCall(layer=token, **arguments)
 
 
 def _closes(tokens: list[str], bracket: str, first: bool) -> bool:

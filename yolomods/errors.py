@@ -1,8 +1,11 @@
 """The error for mistakes that a user can put right."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from numbers import Real
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -15,7 +18,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str], advice: str = "") -
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     hint = f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
-    rest = "" if nearest and len(choices) > 15 else f" Choose from: {listed(choices, 40)}."
+    rest = "" if nearest and len(choices) > 15 else f" Choose from: {listed(choices, 60)}."
     return UserError(f"Unknown {kind} '{name}'.{hint}{rest} {advice}".rstrip())
 
 
@@ -29,6 +32,13 @@ def require_at_least(least: int, **options: float | None) -> None:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def place_in_own_code(error: BaseException) -> str:
+    """` (file, line n)` for the last of the user's own lines that an error passed through, if any."""
+    libraries = (str(Path(__file__).parent), "<", *(sysconfig.get_path(each) for each in ("stdlib", "purelib")))
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:

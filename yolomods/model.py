@@ -1,11 +1,10 @@
 """The detector: a network with its classes, and what can be done with it."""
 
-import copy
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,9 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from yolomods.boxes import Detections, select, suppress
+from yolomods.copying import copy_module
 from yolomods.data.images import Picture
 from yolomods.errors import UserError, listed, require_at_least
-from yolomods.heads import HeadOutput, Losses, Targets
+from yolomods.heads import DetectHead, DetectionLoss, HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
 from yolomods.networks.graph_file import write_graph
@@ -70,10 +70,18 @@ class Detector(Network):
         self, *, box_loss: str | None = None, class_loss: str | None = None, assigner: str | None = None
     ) -> None:
         """Use registered parts in `loss`, each written as `name` or `name(key=value)`. `None` keeps a part."""
-        if hasattr(self.head, "set_loss"):
-            self.head.set_loss(box_loss=box_loss, class_loss=class_loss, assigner=assigner)
-        elif chosen := box_loss or class_loss or assigner:
+        if (chosen := box_loss or class_loss or assigner) is None:
+            return
+        if not (isinstance(self.head, DetectHead) and isinstance(self.head.criterion, DetectionLoss)):
             raise UserError(f"The head '{self.graph[-1].layer}' has a loss of its own, with no place for '{chosen}'.")
+        self.head.set_loss(box_loss=box_loss, class_loss=class_loss, assigner=assigner)
+
+    def freeze(self, names: str | Sequence[str]) -> Self:
+        before = set(self.frozen)
+        super().freeze(names)
+        if self.transfer and (new := [name for name in self.frozen if name in set(self.transfer.new) - before]):
+            warnings.warn(f"Frozen with some weights that are new, and will never learn: {listed(new)}.", stacklevel=2)
+        return self
 
     def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
         """(B, anchors, 4) xyxy pixels and (B, anchors, classes) probabilities."""
@@ -130,7 +138,7 @@ class Detector(Network):
 
     def fused(self) -> "Detector":
         """A copy for inference, with every exact folding applied. It cannot be trained or saved."""
-        model = copy.deepcopy(self)
+        model = copy_module(self)
         if not model.is_fused:
             fold_layers(model)
         model.is_fused = True

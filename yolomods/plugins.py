@@ -3,14 +3,13 @@
 import hashlib
 import logging
 import sys
-import traceback
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from yolomods.errors import UserError, first_line
+from yolomods.errors import UserError, first_line, place_in_own_code
 
 ENTRY_POINT_GROUP = "yolomods.plugins"
 
@@ -74,10 +73,5 @@ def _file_of(module: str) -> Path | None:
 
 
 def _describe(error: Exception) -> str:
-    """The error, and the last line of the user's own code that it passed through."""
-    package = str(Path(__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if each.name == "<module>" and not each.filename.startswith(package)]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-    return f"{kind}{first_line(error)}{place}"
+    return f"{kind}{first_line(error)}{place_in_own_code(error)}"

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from yolomods.errors import UserError, unknown_name
+from yolomods.signatures import accepted, named_parameters, takes_any_keyword
 
 Part = TypeVar("Part")
 Registered = TypeVar("Registered", bound=Callable[..., Any])
@@ -76,16 +77,17 @@ class Registry(Generic[Part]):
         return partial(entry, **options)
 
     def check_options(self, name: str, inputs: int, options: Mapping[str, Any]) -> None:
-        """Name any option that an entry does not take after its first `inputs` arguments."""
+        """Name any option that an entry does not take after its first `inputs` arguments, or that is no switch."""
         entry = self[name]
-        if any(each.kind is each.VAR_KEYWORD for each in _parameters(entry)):
-            return
-        known = list(named_parameters(entry))[inputs:]
-        for option in options:
+        known = dict(list(named_parameters(entry).items())[inputs:])
+        for option, value in options.items():
+            if option in known and _is_switch(known[option]) and isinstance(value, str):
+                raise UserError(f"The argument '{option}' of '{name}' is true or false, not '{value}'.")
+            if option in known or takes_any_keyword(entry):
+                continue
             if not known:
                 raise UserError(f"The {self.kind} '{name}' takes no arguments, but is given '{option}'.")
-            if option not in known:
-                raise unknown_name(f"'{name}' argument", option, known)
+            raise unknown_name(f"'{name}' argument", option, known)
 
     def _entries_like(self, name: str) -> Mapping[str, Callable[..., Part]]:
         prefix, slash, _ = str(name).partition("/")
@@ -101,30 +103,11 @@ def require_plain_name(kind: str, name: object) -> None:
         raise UserError(f"A {kind}'s name is made of letters, digits, - and _, which '{name}' is not.")
 
 
-def named_parameters(entry: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The arguments that a class or function takes by name."""
-    return {each.name: each for each in _parameters(entry) if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-
-
-def accepted(entry: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the `offered` arguments that a class or function names, and that `functools.partial` has not set."""
-    known, bound = named_parameters(entry), getattr(entry, "keywords", {})
-    return {name: value for name, value in offered.items() if name in known and name not in bound}
-
-
-def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
-    if isinstance(entry, nn.Module):
-        return list(inspect.signature(entry.forward).parameters.values())
-    # A module with no constructor of its own shows nn.Module's `*args, **kwargs`, but takes nothing.
-    if inspect.isclass(entry) and entry.__init__ is nn.Module.__init__:
-        return []
-    parameters = list(inspect.signature(entry).parameters.values())
-    if inspect.isclass(entry) and parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
-        # A subclass that passes `*args, **kwargs` on takes what its parent takes.
-        parent = next((each for each in entry.__mro__[1:-1] if each.__init__ is not entry.__init__), None)
-        if parent is not None and (inherited := _parameters(parent)):
-            return [*inherited, *parameters[1:]]
-    return parameters
+def _is_switch(parameter: inspect.Parameter) -> bool:
+    """Any word would count as true there, even `no`."""
+    if parameter.annotation is parameter.empty:
+        return isinstance(parameter.default, bool)
+    return parameter.annotation in (bool, "bool")
 
 
 def _origin(entry: Callable[..., Any]) -> str:

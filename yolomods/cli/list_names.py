@@ -8,23 +8,16 @@ from typing import Any
 from yolomods.calls import format_call
 from yolomods.cli.chosen_model import chosen_model
 from yolomods.cli.tables import print_table
-from yolomods.data.augmentation import build_augmentations
+from yolomods.data.augmentation import register_builtin_augmentations
 from yolomods.errors import UserError, listed, unknown_name
 from yolomods.model import Detector
 from yolomods.networks.mods import MODS
+from yolomods.networks.node_layers import INNER_PLACES
 from yolomods.networks.presets import PRESETS
 from yolomods.plugins import load_plugins
 from yolomods.profiling.description import describe_nodes
-from yolomods.registry import (
-    ASSIGNERS,
-    AUGMENTATIONS,
-    BOX_LOSSES,
-    CLASS_LOSSES,
-    HEADS,
-    LAYERS,
-    Registry,
-    named_parameters,
-)
+from yolomods.registry import ASSIGNERS, AUGMENTATIONS, BOX_LOSSES, CLASS_LOSSES, HEADS, LAYERS, Registry
+from yolomods.signatures import named_parameters
 
 REGISTRIES: dict[str, Registry[Any]] = {
     "mods": MODS,
@@ -62,8 +55,7 @@ def list_names(
         The names that were shown.
     """
     load_plugins(plugin)
-    # Registers the built-in ones.
-    build_augmentations(())
+    register_builtin_augmentations()
     describes_model = any((model, mods, backbone, weights))
     what = what or ("nodes" if describes_model else None)
     if what is not None and what not in KINDS:
@@ -103,7 +95,11 @@ def _list_nodes(model: Detector) -> list[str]:
 def _options(entry: Callable[..., Any]) -> str:
     """Those that have a default which a mod could write."""
     plain = int | float | str
-    defaults = {name: each.default for name, each in named_parameters(entry).items() if isinstance(each.default, plain)}
+    defaults = {
+        name: each.default
+        for name, each in named_parameters(entry).items()
+        if isinstance(each.default, plain) or name in INNER_PLACES
+    }
     return format_call("", defaults)[1:-1]
 
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from yolomods.calls import parse_call
 from yolomods.data.images import Pixels
 from yolomods.errors import UserError
-from yolomods.registry import AUGMENTATIONS, accepted
+from yolomods.registry import AUGMENTATIONS
+from yolomods.signatures import accepted
 
 Matrix = NDArray[np.float64]
 
@@ -73,6 +74,8 @@ class Rework(Augmentation):
                 f"The augmentation '{self.name}' must return uint8 pixels of shape {sample.pixels.shape} and a label "
                 f"a box, not {pixels.dtype} of {pixels.shape}, {len(boxes)} boxes and {len(labels)} labels."
             )
+        if not (np.isfinite(boxes).all() and (boxes[:, 2:] >= boxes[:, :2]).all()):
+            raise UserError(f"The augmentation '{self.name}' must return finite boxes with x1 <= x2 and y1 <= y2.")
         return Sample(pixels, boxes, labels)
 
 
@@ -83,10 +86,14 @@ class Recolouring(Augmentation, ABC):
     def apply(self, pixels: Pixels, rng: Generator) -> Pixels: ...
 
 
+def register_builtin_augmentations() -> None:
+    """Only on demand: they need OpenCV, which a plug-in's import of this module should not load."""
+    import_module("yolomods.data.builtin_augmentations")
+
+
 def build_augmentations(written: Sequence[str]) -> list[Augmentation]:
     """Build augmentations written as `name` or `name(key=value)`. A name that comes again updates its options."""
-    # The built-in ones register themselves. They need OpenCV, which a plug-in's import of this module should not.
-    import_module("yolomods.data.augment")
+    register_builtin_augmentations()
     options: dict[str, dict[str, Any]] = {}
     for name, args in map(parse_call, written):
         options.setdefault(name, {}).update(args)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from yolomods.boxes import Letterbox
-from yolomods.data.augment import Mosaic
 from yolomods.data.augmentation import Augmentation, Movement, Recolouring, Rework, Sample
+from yolomods.data.builtin_augmentations import Mosaic
 from yolomods.data.dataset import Split
 from yolomods.data.images import Pixels, as_batch, pad_to_square, read_resized
 from yolomods.data.warp import warp

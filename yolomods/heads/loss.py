@@ -14,7 +14,8 @@ from yolomods.heads.box_losses import ciou_loss
 from yolomods.heads.class_losses import bce_loss
 from yolomods.heads.output import HeadOutput, decode, decode_boxes
 from yolomods.precision import at_least_float32, no_autocast
-from yolomods.registry import ASSIGNERS, BOX_LOSSES, CLASS_LOSSES, accepted
+from yolomods.registry import ASSIGNERS, BOX_LOSSES, CLASS_LOSSES
+from yolomods.signatures import accepted
 
 ElementLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -73,20 +74,20 @@ class DetectionLoss:
         with no_autocast(raw.class_logits.device):
             with torch.no_grad():
                 extras = accepted(self.assigner, {"strides": raw.strides})
-                positives = self.assigner(*decode(raw), raw.anchors, targets, **extras)
+                positives = Assignment(*self.assigner(*decode(raw), raw.anchors, targets, **extras))
             weights = positives.weights
 
             class_logits = at_least_float32(raw.class_logits)
             class_targets = torch.zeros_like(class_logits)
             class_targets[positives.images, positives.anchors, positives.labels] = weights
-            cls = _shaped_like(class_targets, self.class_loss(class_logits, class_targets), "class").sum()
+            cls = _checked("class", self.class_loss(class_logits, class_targets), class_logits).sum()
 
             # With no positives these sums are empty, which gives the box towers a zero gradient rather than none.
             box_logits = at_least_float32(raw.box_logits[positives.images, positives.anchors])
             anchors, strides = raw.anchors[positives.anchors], raw.strides[positives.anchors]
             boxes = decode_boxes(box_logits, anchors, strides)
             box_losses = self.box_loss(boxes, positives.boxes) if len(boxes) else boxes.sum(1)
-            box = (weights * _shaped_like(weights, box_losses, "box")).sum()
+            box = (weights * _checked("box", box_losses, boxes[:, 0])).sum()
             distances = torch.cat((anchors - positives.boxes[:, :2], positives.boxes[:, 2:] - anchors), 1) / strides
             dfl = (weights * distribution_focal_loss(box_logits, distances).mean(1)).sum()
 
@@ -95,11 +96,13 @@ class DetectionLoss:
             return Losses(box, cls, dfl, (box + cls + dfl) * len(targets))
 
 
-def _shaped_like(expected: Tensor, losses: Tensor, kind: str) -> Tensor:
+def _checked(kind: str, losses: Tensor, expected: Tensor) -> Tensor:
     """A loss that has been reduced already, or that has an axis too many, would broadcast into a wrong value."""
     shape = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
     if shape not in (expected.shape, (*expected.shape, 1)):
         raise UserError(f"The {kind} loss must return unreduced values of shape {tuple(expected.shape)}, not {shape}.")
+    if expected.requires_grad and not losses.requires_grad:
+        raise UserError(f"The {kind} loss has no gradient, so nothing would learn from it. Is it detached?")
     return losses.reshape(expected.shape)
 
 

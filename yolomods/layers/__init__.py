@@ -4,6 +4,7 @@ There is no `out_channels` where the input decides it. A layer with several inpu
 a sequence of tensors.
 """
 
+from yolomods.layers.add import Add
 from yolomods.layers.c2f import C2f
 from yolomods.layers.cbam import CBAM
 from yolomods.layers.concat import Concat
@@ -14,6 +15,7 @@ from yolomods.layers.dynamic_conv import DynamicConv
 from yolomods.layers.eca import ECA
 from yolomods.layers.ema import EMA
 from yolomods.layers.gsconv import GSConv
+from yolomods.layers.identity import Identity
 from yolomods.layers.rcs_osa import RCSOSA
 from yolomods.layers.rep import Rep
 from yolomods.layers.sac import SAC
@@ -28,6 +30,6 @@ from yolomods.layers.vov_gscsp import GSBottleneck, VoVGSCSP
 
 __all__ = [
     "CBAM", "CPAM", "DAT", "ECA", "EMA", "RCSOSA", "SAC", "SDI", "SE", "SPPF", "SSFF", "TFE",
-    "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Rep", "SENetV2", "TimmBackbone", "Upsample",
-    "VoVGSCSP",
+    "Add", "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Identity", "Rep", "SENetV2",
+    "TimmBackbone", "Upsample", "VoVGSCSP",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from yolomods.layers.activations import build_activation
 from yolomods.layers.folding import fold_norm
 from yolomods.layers.parts import batch_norm
 from yolomods.registry import register_layer
@@ -9,7 +10,7 @@ from yolomods.registry import register_layer
 
 @register_layer("conv")
 class Conv(nn.Module):
-    """SiLU(BN(conv x)), with no bias and padding k // 2; `activation=False` drops the SiLU.
+    """SiLU(BN(conv x)), with no bias and padding k // 2; `activation` may name another, or be `False`.
 
     (B, in, H, W) -> (B, out, H / stride, W / stride). The basic unit of YOLOv8.
     """
@@ -21,14 +22,14 @@ class Conv(nn.Module):
         kernel_size: int = 1,
         stride: int = 1,
         groups: int = 1,
-        activation: bool = True,
+        activation: bool | str = True,
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(
             in_channels, out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False
         )
         self.norm: nn.Module = batch_norm(out_channels)
-        self.activation = nn.SiLU(inplace=True) if activation else nn.Identity()
+        self.activation = build_activation(activation)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.norm(self.conv(x)))

@@ -11,8 +11,16 @@ from yolomods.precision import at_least_float32
 @torch.no_grad()
 def fold_layers(module: nn.Module) -> None:
     """Fold a module in place, innermost layers first. Do it once, after training."""
+    _fold_once(module, set())
+
+
+def _fold_once(module: nn.Module, done: set[nn.Module]) -> None:
+    """A layer may be shared between several parents."""
+    if module in done:
+        return
+    done.add(module)
     for child in module.children():
-        fold_layers(child)
+        _fold_once(child, done)
     fold = getattr(module, "fold", None)
     if callable(fold) and not isinstance(fold, nn.Module):
         fold()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolomods.errors import UserError
-from yolomods.registry import accepted, named_parameters
+from yolomods.signatures import accepted, named_parameters, takes_width
 
 NORM_EPS = 1e-3
 NORM_MOMENTUM = 0.03
@@ -19,7 +19,7 @@ LayerFactory = Callable[..., nn.Module]
 
 
 def build_attention(factory: LayerFactory | None, width: int) -> nn.Module:
-    return nn.Identity() if factory is None else factory(width, **accepted(factory, {"out_channels": width}))
+    return nn.Identity() if factory is None else _build(factory, width, {"out_channels": width})
 
 
 def build_inside(factory: LayerFactory | None, width: int, **offered: Any) -> nn.Module:
@@ -29,10 +29,13 @@ def build_inside(factory: LayerFactory | None, width: int, **offered: Any) -> nn
     """
     if factory is None:
         return nn.Identity()
-    parameters = named_parameters(factory)
-    second = [name for name, each in list(parameters.items())[1:2] if each.default is each.empty]
-    widths = dict.fromkeys(["out_channels"] if "out_channels" in parameters else second, width)
-    return factory(width, **accepted(factory, widths | offered))
+    second = [name for name, each in list(named_parameters(factory).items())[1:2] if each.default is each.empty]
+    is_named = bool(accepted(factory, {"out_channels": width}))
+    return _build(factory, width, dict.fromkeys(["out_channels"] if is_named else second, width) | offered)
+
+
+def _build(factory: LayerFactory, width: int, offered: dict[str, Any]) -> nn.Module:
+    return factory(*[width] * takes_width(factory), **accepted(factory, offered))
 
 
 def build_block(block: LayerFactory, width: int, conv: LayerFactory | None) -> nn.Module:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from yolomods.errors import UserError, listed, unknown_name
+from yolomods.errors import UserError, first_line, listed, unknown_name
 from yolomods.layers.timm_parts import with_safe_norms
 from yolomods.registry import register_layer
 
 STRIDES = (4, 8, 16, 32)
+MAX_OPTION = 16_384
 
 
 @register_layer("timm-backbone")
@@ -46,7 +47,14 @@ class TimmBackbone(nn.Module):
             self.register_buffer(name, torch.tensor(self.body.pretrained_cfg[name]).view(1, -1, 1, 1))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        maps = self.body((x - self.mean) / self.std)
+        try:
+            maps = self.body((x - self.mean) / self.std)
+        except AssertionError as error:
+            # That is how timm refuses a size.
+            raise UserError(
+                f"'{self.model}' takes only some sizes ({first_line(error).rstrip('.')}). "
+                f"Some models take any as '{self.model}(strict_img_size=false)'."
+            ) from error
         return tuple(maps[pick].permute(0, 3, 1, 2) if self.channels_come_last else maps[pick] for pick in self.picks)
 
     def load_pretrained(self, file: Path | None = None) -> None:
@@ -81,8 +89,23 @@ def _require_plain_model(model: str, options: dict[str, Any]) -> None:
     architecture = str(model).partition(".")[0]
     if not timm.is_model(architecture) or ":" in model or "/" in model:
         raise unknown_name("timm model", model, timm.list_models())
-    for option in options:
+    for option, value in options.items():
+        if _size(value) > MAX_OPTION:
+            raise UserError(f"The backbone's '{option}' is past the limit of {MAX_OPTION:,}.")
         if option in inspect.signature(timm.create_model).parameters or option.startswith("pretrained"):
             raise UserError(
                 f"'{option}' is not an option of the backbone. For weights, use --pretrained (pretrained=)."
             )
+
+
+def _size(value: Any) -> float:
+    """The sum of an option's numbers. timm makes lists of such lengths before it makes a parameter."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return (
+        sum(map(_size, value))
+        if isinstance(value, list | tuple)
+        else abs(value)
+        if isinstance(value, int | float)
+        else 0
+    )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from yolomods.registry import LAYERS
+from yolomods.signatures import named_parameters
 
 # timm keeps no list of these. `bottleneck`, `halo` and `bat` take only some sizes of map, and `ge` does not build.
 NAMES = (
@@ -52,7 +53,8 @@ def _builder(layer: Any) -> Callable[..., nn.Module]:
     def build(in_channels: int, **options: Any) -> nn.Module:
         return with_safe_norms(layer(in_channels, **options))
 
-    build.__signature__ = inspect.signature(layer)  # type: ignore[attr-defined]
+    # Without `**kwargs`, in which timm would swallow a misspelt argument.
+    build.__signature__ = inspect.Signature(list(named_parameters(layer).values()))  # type: ignore[attr-defined]
     build.__doc__ = f"timm's {getattr(layer, 'func', layer).__name__}."
     return build
 

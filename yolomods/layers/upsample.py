@@ -3,16 +3,21 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from yolomods.errors import unknown_name
 from yolomods.registry import register_layer
+
+MODES = ("nearest", "bilinear", "bicubic")
 
 
 @register_layer("upsample")
 class Upsample(nn.Module):
-    """Nearest-neighbour enlargement: (B, C, H, W) -> (B, C, scale * H, scale * W)."""
+    """(B, C, H, W) -> (B, C, scale * H, scale * W), in the `mode` nearest, bilinear or bicubic."""
 
-    def __init__(self, in_channels: int, scale: int = 2) -> None:
+    def __init__(self, in_channels: int, scale: int = 2, mode: str = "nearest") -> None:
         super().__init__()
-        self.scale = scale
+        if mode not in MODES:
+            raise unknown_name("mode", mode, MODES)
+        self.scale, self.mode = scale, mode
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.interpolate(x, scale_factor=self.scale)
+        return F.interpolate(x, scale_factor=self.scale, mode=self.mode)

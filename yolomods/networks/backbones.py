@@ -1,6 +1,7 @@
 """A timm model in the place of YOLOv8's backbone."""
 
 from yolomods.calls import parse_call
+from yolomods.errors import UserError
 from yolomods.networks.dry_run import infer_shapes
 from yolomods.networks.yolov8 import BACKBONE, BACKBONE_BLOCKS
 from yolomods.spec import IMAGE, Graph, find, names, node, producer, splice
@@ -11,6 +12,8 @@ def with_backbone(graph: Graph, written: str) -> Graph:
     widths that they had, so the neck and every neck mod stay as they are.
     """
     model, options = parse_call(written)
+    if "model" in options:
+        raise UserError("the backbone's name is its model. It takes no argument 'model'.")
     replaced = graph[: graph.index(find(graph, BACKBONE_BLOCKS[-1])) + 1]
     shapes = infer_shapes(replaced)
     # Where a layer was inserted after a block, the neck reads that layer, which therefore stays.

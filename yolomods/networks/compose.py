@@ -7,19 +7,24 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from yolomods.calls import format_call, parse_call
-from yolomods.errors import UserError, first_line
+from yolomods.calls import parse_call
+from yolomods.errors import UserError, first_line, place_in_own_code
 from yolomods.networks.backbones import with_backbone, without_idle_adapter
 from yolomods.networks.edits import insert_layer, replace_layer
-from yolomods.networks.mods import INNER_ATTENTIONS, MODS, mods_in_order
+from yolomods.networks.mods import MODS, mods_in_order
 from yolomods.networks.wiring import checked_graph
-from yolomods.registry import LAYERS, named_parameters
+from yolomods.registry import LAYERS
+from yolomods.signatures import named_parameters
 from yolomods.spec import Graph, Node, NodeError, find, is_inner_layer, names
 
-INSERTION = re.compile(r"(?P<layer>.+)@\s*(?P<node>[\w:-]+)\s*", re.DOTALL)
-REPLACEMENT = re.compile(r"\s*(?P<node>[\w-]+)\s*=(?P<layer>.+)", re.DOTALL)
+INSERTION = re.compile(r"(?P<layer>.+)@(?P<nodes>[\w:, -]+)\s*", re.DOTALL)
+REPLACEMENT = re.compile(r"(?P<nodes>[\w, -]+)=(?P<layer>.+)", re.DOTALL)
 # A node's presence and its wiring. Unlike its layer and its arguments, these are never fought over.
 PRESENCE, INPUTS = "node", "inputs"
+MAX_MODS = 100
+
+Place = tuple[str, str]
+"""A node's name, and one of those two, `layer` or an argument's name."""
 
 log = logging.getLogger("yolomods")
 
@@ -28,24 +33,32 @@ class Composition:
     """A graph with mods applied, which remembers which mod set each node's layer and arguments.
 
     A backbone comes first, then the named mods by phase, then replacements and insertions in the order given.
+    A mod that is `inherited`, from a preset or a saved model, may be undone by a later one; no other may.
     """
 
-    def __init__(self, graph: Graph, mods: Sequence[str] = (), backbone: str | None = None) -> None:
+    def __init__(
+        self, graph: Graph, mods: Sequence[str] = (), backbone: str | None = None, inherited: Sequence[str] = ()
+    ) -> None:
+        if len(mods) > MAX_MODS:
+            raise UserError(f"A model may have {MAX_MODS} mods, not {len(mods):,}.")
         self.graph = graph
-        self._setters: dict[tuple[str, str], str] = {}
+        self._setters: dict[Place, str] = {}
         self._overridden_by: dict[str, str] = {}
-        named = _named_mods(mods)
+        named, backbone_mod = named_mods(mods), f"backbone={backbone}"
         if backbone is not None:
-            self._apply(f"backbone={backbone}", partial(with_backbone, written=backbone))
+            self._apply(backbone_mod, partial(with_backbone, written=backbone))
         for name in filter(named.__contains__, mods_in_order()):
-            self._apply(named[name], partial(_run_named_mod, written=named[name]))
-        if backbone is not None:
-            self._apply(f"backbone={backbone}", without_idle_adapter, may_idle=True)
+            self._apply(named[name], partial(_run_named_mod, written=named[name]), self._refuse_clash)
+        if backbone is not None and without_idle_adapter(self.graph) != self.graph:
+            self._apply(backbone_mod, without_idle_adapter)
         for written in filter(is_edit, mods):
-            self._apply(written, partial(_run_edit, written=written, base=graph), may_override=True)
+            self._apply(written, partial(_run_edit, written=written, base=graph))
         for mod, rival in self._overridden_by.items():
-            if mod not in self._setters.values():
+            if mod in self._setters.values():
+                continue
+            if mod not in inherited:
                 raise UserError(f"The mod '{mod}' has no effect, because '{rival}' takes its place. Choose one.")
+            log.info("'%s' takes the place of the model's '%s'.", rival, mod)
 
     @contextmanager
     def blaming_mods(self, current: str | None = None) -> Iterator[None]:
@@ -64,38 +77,43 @@ class Composition:
             raise UserError(f"Cannot apply '{current}': {message}" if current else message) from error.__cause__
 
     def _apply(
-        self, mod: str, change: Callable[[Graph], Graph], *, may_override: bool = False, may_idle: bool = False
+        self, mod: str, change: Callable[[Graph], Graph], check: Callable[[str, Place], None] | None = None
     ) -> None:
         with self.blaming_mods(mod):
-            graph = change(self.graph)
-        changed = _differences(self.graph, graph)
-        if not changed and not may_idle:
+            before, self.graph = self.graph, change(self.graph)
+        places = _differences(before, self.graph)
+        if not places:
             raise UserError(f"The mod '{mod}' changes nothing in this network.")
-        for node, field in changed:
-            if (rival := self._setters.get((node, field), mod)) != mod and field != INPUTS:
-                if not may_override and field != PRESENCE:
-                    raise UserError(f"The mods '{rival}' and '{mod}' both set the {field} of {node}. Choose one.")
-                self._overridden_by[rival] = mod
-                if field == "layer":
-                    self._drop_settings(node, mod, only=rival)
-            if not may_override:
-                self._require_place(find(graph, node) if field != PRESENCE else None, field, mod)
-            if field == PRESENCE:
-                self._drop_settings(node, mod)
-            if field != INPUTS or not may_override:
-                self._setters[node, field] = mod
-        self.graph = graph
+        for place in places:
+            if check:
+                check(mod, place)
+            self._record(mod, place)
 
-    def _require_place(self, node: Node | None, argument: str, mod: str) -> None:
-        """Refuse a layer inside a node whose own layer another mod has chosen, and which has no place for it."""
-        if node is None or not is_inner_layer(node.args.get(argument)):
+    def _refuse_clash(self, mod: str, place: Place) -> None:
+        """A named mod may not undo another, nor put a layer inside one that another chose and that has no place."""
+        name, field = place
+        if field in (PRESENCE, INPUTS):
             return
-        rival = self._setters.get((node.name, "layer"), mod)
-        if rival != mod and node.layer in LAYERS and argument not in named_parameters(LAYERS[node.layer]):
+        if (rival := self._setters.get(place, mod)) != mod:
+            raise UserError(f"The mods '{rival}' and '{mod}' both set the {field} of {name}. Choose one.")
+        node, rival = find(self.graph, name), self._setters.get((name, "layer"), mod)
+        inner = node.args.get(field)
+        if rival != mod and is_inner_layer(inner) and field not in named_parameters(LAYERS[node.layer]):
             raise UserError(
-                f"The mods '{rival}' and '{mod}' both want {node.name}, "
-                f"and '{node.layer}' has no place for the {argument} '{node.args[argument]['layer']}'. Choose one."
+                f"The mods '{rival}' and '{mod}' both want {name}, "
+                f"and '{node.layer}' has no place for the {field} '{inner['layer']}'. Choose one."
             )
+
+    def _record(self, mod: str, place: Place) -> None:
+        name, field = place
+        rival = self._setters.get(place, mod)
+        if field == PRESENCE:
+            self._drop_settings(name, mod)
+        elif field == "layer" and rival != mod:
+            self._drop_settings(name, mod, only=rival)
+        elif field != INPUTS and rival != mod:
+            self._overridden_by[rival] = mod
+        self._setters[place] = mod
 
     def _drop_settings(self, node: str, mod: str, only: str | None = None) -> None:
         """Forget what all mods, or `only` one, did to a node that `mod` has taken over."""
@@ -115,24 +133,8 @@ def is_edit(written: str) -> bool:
     return bool(INSERTION.fullmatch(written) or REPLACEMENT.fullmatch(written))
 
 
-def extend_mods(own: Sequence[str], added: Sequence[str]) -> list[str]:
-    """A preset's mods and further ones. These may change a mod's arguments, or the attention inside the neck."""
-    mods, taken = list(own), _named_mods(own)
-    for name, written in _named_mods(added).items():
-        rivals = INNER_ATTENTIONS if name in INNER_ATTENTIONS else [name]
-        if (old := next((taken.pop(rival) for rival in rivals if rival in taken), None)) is not None:
-            old_name, old_args = parse_call(old)
-            new = format_call(name, {**(old_args if old_name == name else {}), **parse_call(written)[1]})
-            if parse_call(new) == (old_name, old_args):
-                raise UserError(f"The mod '{name}' is there twice: the model has '{old}' already.")
-            log.info("'%s' takes the place of the model's '%s'.", new, old)
-            mods[mods.index(old)] = new
-        else:
-            mods.append(written)
-    return [*mods, *filter(is_edit, added)]
-
-
-def _named_mods(mods: Sequence[str]) -> dict[str, str]:
+def named_mods(mods: Sequence[str]) -> dict[str, str]:
+    """Those that are not edits, as they are written, by name."""
     named: dict[str, str] = {}
     for written in mods:
         if not isinstance(written, str):
@@ -154,22 +156,25 @@ def _run_named_mod(graph: Graph, written: str) -> Graph:
     try:
         changed = MODS.call(name, (graph,), args)
     except (TypeError, KeyError) as error:
-        raise UserError(f"{type(error).__name__}: {first_line(error)}") from error
+        raise UserError(f"{type(error).__name__}: {first_line(error)}{place_in_own_code(error)}") from error
     if not (isinstance(changed, tuple | list) and all(isinstance(each, Node) for each in changed)):
         raise UserError(f"a mod must return the graph's nodes, not {type(changed).__name__}.")
     return tuple(changed)
 
 
 def _run_edit(graph: Graph, written: str, base: Graph) -> Graph:
-    if match := REPLACEMENT.fullmatch(written):
-        return replace_layer(graph, match["node"], *parse_call(match["layer"]), base)
-    match = INSERTION.fullmatch(written)
+    match = REPLACEMENT.fullmatch(written) or INSERTION.fullmatch(written)
     assert match is not None
-    return insert_layer(graph, *parse_call(match["layer"]), after=match["node"])
+    layer, args = parse_call(match["layer"])
+    for name in map(str.strip, match["nodes"].split(",")):
+        if match.re is REPLACEMENT:
+            graph = replace_layer(graph, name, layer, args, base)
+        else:
+            graph = insert_layer(graph, layer, args, after=name)
+    return graph
 
 
-def _differences(before: Graph, after: Graph) -> list[tuple[str, str]]:
-    """Each (node, field) that differs."""
+def _differences(before: Graph, after: Graph) -> list[Place]:
     old, new = ({each.name: _fields(each) for each in graph} for graph in (before, after))
     changed = []
     for name in old | new:

@@ -1,25 +1,28 @@
 """Finds every width and stride, and refuses a network that cannot work, on tensors that hold no memory."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, get_origin
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules import module as hooks
 from torch.nn.parameter import is_lazy
 
-from yolomods.errors import UserError, first_line, listed, unknown_name
-from yolomods.networks.node_layers import MapShape, build_layer, run_layer, seeded
-from yolomods.registry import LAYERS, named_parameters
-from yolomods.spec import IMAGE, Node, NodeError
+from yolomods.errors import UserError, first_line, listed, place_in_own_code, unknown_name
+from yolomods.networks.node_layers import MapShape, build_layer, is_built_in, run_layer, seeded
+from yolomods.registry import LAYERS
+from yolomods.signatures import named_parameters, takes_width
+from yolomods.spec import IMAGE, Node, NodeError, inner_layers
 
 # Not square, so that a layer that takes only squares, or only one size, is found out.
 PROBE_SIDES = (256, 384)
-MAX_PARAMETERS = 10**9
-MAX_TENSORS = 10_000
+PROBE_BATCH = 2
+LIMITS = {"weights": 10**9, "tensors": 20_000, "modules": 20_000}
 MAX_WIDTH = 16_384
+MAX_VALUES_PER_PIXEL = 512
 
 
 class DryRun:
@@ -27,7 +30,7 @@ class DryRun:
 
     def __init__(self) -> None:
         self.shapes = {IMAGE: MapShape(3, 1)}
-        self._parameters = self._tensors = 0
+        self._counts: Counter[str] = Counter()
 
     def add(self, node: Node, num_classes: int | None = None) -> None:
         """Try a node's layer, or with `num_classes` its head."""
@@ -35,14 +38,14 @@ class DryRun:
             for source in node.inputs:
                 if source not in self.shapes:
                     raise unknown_name("input", source, self.shapes)
-            counts = self._parameters, self._tensors
+            counts = self._counts.copy()
             try:
                 outputs = self._try(node, num_classes, "meta")
             except Exception as error:
-                if not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
+                if isinstance(error, UserError) or is_built_in(node):
                     raise
-                # The layer needs real values, as `.item()` does. It is held to the same limits.
-                self._parameters, self._tensors = counts
+                # The layer may need real values, as `.item()` does. It is held to the same limits.
+                self._counts = counts
                 outputs = self._try(node, num_classes, "cpu")
             self.shapes.update({name: _shape_of(output) for name, output in outputs.items()})
 
@@ -61,19 +64,25 @@ class DryRun:
 
     @contextmanager
     def _limited(self) -> Iterator[None]:
-        """Count parameters as they are made, so that even an endless constructor stops."""
+        """Count tensors and modules as they are made, so that even an endless constructor stops."""
         thread = threading.get_ident()
 
-        def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-            if threading.get_ident() != thread or is_lazy(parameter):
+        def count(owner: nn.Module, name: str, part: Tensor | nn.Module | None) -> None:
+            if threading.get_ident() != thread or part is None:
                 return
-            self._parameters, self._tensors = self._parameters + parameter.numel(), self._tensors + 1
-            if self._parameters > MAX_PARAMETERS or self._tensors > MAX_TENSORS:
-                raise UserError(
-                    f"the network would pass the limit of {MAX_PARAMETERS:,} parameters in {MAX_TENSORS:,} tensors."
-                )
+            if isinstance(part, Tensor):
+                self._counts.update(tensors=1, weights=0 if is_lazy(part) else part.numel())
+            else:
+                self._counts.update(modules=1)
+            for kind, limit in LIMITS.items():
+                if self._counts[kind] > limit:
+                    raise UserError(f"the network would pass the limit of {limit:,} {kind}.")
 
-        with register_module_parameter_registration_hook(count):
+        with (
+            hooks.register_module_parameter_registration_hook(count),
+            hooks.register_module_buffer_registration_hook(count),
+            hooks.register_module_module_registration_hook(count),
+        ):
             yield
 
 
@@ -87,11 +96,9 @@ def infer_shapes(nodes: Sequence[Node]) -> dict[str, MapShape]:
 
 def probes(node: Node, shapes: Mapping[str, MapShape], device: str) -> dict[str, Tensor]:
     """Blank inputs for a node."""
+    sizes = {source: [side // shapes[source].stride for side in PROBE_SIDES] for source in node.inputs}
     return {
-        source: torch.zeros(
-            1, shapes[source].width, *(side // shapes[source].stride for side in PROBE_SIDES), device=device
-        )
-        for source in node.inputs
+        source: torch.zeros(PROBE_BATCH, shapes[source].width, *size, device=device) for source, size in sizes.items()
     }
 
 
@@ -107,7 +114,7 @@ def blamed_on(node: Node, shapes: Mapping[str, MapShape]) -> Iterator[None]:
 
 
 def _cause(error: Exception, node: Node, shapes: Mapping[str, MapShape]) -> str:
-    cause = first_line(error).rstrip(".") + "."
+    cause = first_line(error).rstrip(".") + place_in_own_code(error) + "."
     if wanted := _inputs_wanted(node):
         return f"it takes {wanted}, but reads {listed(node.inputs)}."
     if isinstance(error, UserError):
@@ -118,7 +125,11 @@ def _cause(error: Exception, node: Node, shapes: Mapping[str, MapShape]) -> str:
     listing = ", ".join(f"{name} ({shape.width} wide, stride {shape.stride})" for name, shape in inputs.items())
     if len({shape.stride for shape in inputs.values()}) > 1 and isinstance(error, RuntimeError):
         return f"its inputs' strides do not match: {listing}. {cause}"
-    return f"{type(error).__name__}: {cause} It reads {listing}."
+    blind = [
+        name for name in (node.layer, *inner_layers(node.args)) if name in LAYERS and not takes_width(LAYERS[name])
+    ]
+    hint = f" '{blind[0]}' is not told the width: for that, call its first argument in_channels." if blind else ""
+    return f"{type(error).__name__}: {cause} It reads {listing}.{hint}"
 
 
 def _inputs_wanted(node: Node) -> str | None:
@@ -131,9 +142,9 @@ def _inputs_wanted(node: Node) -> str | None:
 
 
 def _shape_of(output: Any) -> MapShape:
-    if not isinstance(output, Tensor) or output.ndim != 4 or len(output) != 1:
+    if not isinstance(output, Tensor) or output.ndim != 4 or len(output) != PROBE_BATCH:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        raise UserError(f"for one picture it must return (1, C, H, W) maps, not {found}.")
+        raise UserError(f"for {PROBE_BATCH} pictures it must return ({PROBE_BATCH}, C, H, W) maps, not {found}.")
     _, width, rows, columns = output.shape
     stride = PROBE_SIDES[0] // max(rows, 1)
     if (rows * stride, columns * stride) != PROBE_SIDES:
@@ -141,6 +152,6 @@ def _shape_of(output: Any) -> MapShape:
             f"it makes a map of {rows} x {columns} from a picture of {PROBE_SIDES[0]} x {PROBE_SIDES[1]}. "
             "A map's stride must be a power of two from 1 to 128: check the stride, the kernel and the padding."
         )
-    if not 1 <= width <= MAX_WIDTH:
-        raise UserError(f"its output is {width:,} wide. The limits are 1 and {MAX_WIDTH:,}.")
+    if not 1 <= width <= (most := min(MAX_WIDTH, MAX_VALUES_PER_PIXEL * stride**2)):
+        raise UserError(f"its output is {width:,} wide. At stride {stride}, the limits are 1 and {most:,}.")
     return MapShape(width, stride)

@@ -81,7 +81,7 @@ def _flow(value: Any) -> str:
 def _node_entries(document: Any) -> list[Any]:
     if isinstance(document, dict):
         if {"backbone", "head"} <= document.keys():
-            raise UserError("it lists numbered layers, as Ultralytics does. 'yolomods profile' writes one to edit.")
+            raise UserError("it is in Ultralytics' format, which is not read. 'yolomods profile' writes ours, to edit.")
         if "names" in document or "data" in document:
             raise UserError("it describes a data set or a run, not a network. Give it as --data or --config.")
         version = document.get("format_version", NETWORK_VERSION)

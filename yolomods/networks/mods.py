@@ -7,7 +7,7 @@ from typing import Any
 from yolomods.errors import UserError, unknown_name
 from yolomods.networks.edits import swap_layer
 from yolomods.networks.yolov8 import BACKBONE_BLOCKS, BACKBONE_STEPS
-from yolomods.registry import Registered, Registry
+from yolomods.registry import LAYERS, Registered, Registry
 from yolomods.spec import Graph, edit, find, insert_after, names, node, rename, rewire, set_args, splice
 
 PHASES = ("wiring", "blocks", "attention")
@@ -117,7 +117,7 @@ def dynamic_conv(graph: Graph, kernels: int = 4, **options: Any) -> Graph:
 def sac(graph: Graph, **options: Any) -> Graph:
     """SAC is the second convolution of each bottleneck in c2 to c5."""
     for name in BACKBONE_BLOCKS:
-        graph = set_args(graph, name, conv={"layer": "sac", **options})
+        graph = set_args(graph, name, conv=_inner("sac", options))
     return graph
 
 
@@ -149,7 +149,7 @@ def dat(graph: Graph, **options: Any) -> Graph:
     for name in _output_blocks(graph):
         # Every level gets the same number of keys: 10 x 10 at 640.
         kernel_size, stride = {"p2": (17, 16), "p3": (9, 8), "p4": (7, 4), "p5": (5, 2)}[name]
-        attention = {"layer": "dat", "kernel_size": kernel_size, "stride": stride, **options}
+        attention = _inner("dat", {"kernel_size": kernel_size, "stride": stride, **options})
         graph = set_args(graph, name, attention=attention)
     return graph
 
@@ -178,10 +178,15 @@ def _output_blocks(graph: Graph) -> list[str]:
     return [*(["p2"] if "p2" in names(graph) else []), "p3", "p4", "p5"]
 
 
-def _attend(graph: Graph, layer: str, **args: Any) -> Graph:
+def _attend(graph: Graph, layer: str, /, **args: Any) -> Graph:
     for name in _output_blocks(graph):
-        graph = set_args(graph, name, attention={"layer": layer, **args})
+        graph = set_args(graph, name, attention=_inner(layer, args))
     return graph
+
+
+def _inner(layer: str, args: dict[str, Any]) -> dict[str, Any]:
+    LAYERS.check_options(layer, 1, args)
+    return {"layer": layer, **args}
 
 
 def _width(graph: Graph, name: str) -> int:

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Self, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parameter import is_lazy
 
+from yolomods.copying import copy_module
 from yolomods.errors import UserError, unknown_name
 from yolomods.heads import DetectHead, HeadOutput
 from yolomods.networks.dry_run import DryRun, blamed_on, probes
-from yolomods.networks.node_layers import build_layer, run_layer, seeded
+from yolomods.networks.node_layers import build_layer, is_built_in, run_layer, seeded
 from yolomods.networks.wiring import check_nodes
 from yolomods.networks.yolov8 import BACKBONE, BACKBONE_NODES
 from yolomods.precision import autocasts_to_float16, no_autocast
-from yolomods.spec import IMAGE, Graph, producer
+from yolomods.spec import IMAGE, Graph, Node, producer
 
 
 class Network(nn.Module):
@@ -37,13 +38,14 @@ class Network(nn.Module):
         self.shapes = dry_run.shapes
 
         self.nodes = nn.ModuleDict()
+        self._contiguous_nodes: set[str] = set()
         min_sizes = []
         for node in graph:
             inputs = [self.shapes[source] for source in node.inputs]
             with blamed_on(node, self.shapes), seeded(seed, node.name):
                 layer = build_layer(node, inputs, classes.get(node.name))
-                if any(map(is_lazy, layer.parameters())):
-                    run_layer(node, layer.eval(), probes(node, self.shapes, "cpu"))
+                if not is_built_in(node) and not self._takes_channels_last(node, layer.eval()):
+                    self._contiguous_nodes.add(node.name)
                 self.nodes[node.name] = layer.train()
             stride = max(shape.stride for shape in inputs)
             min_sizes += [stride * getattr(part, "min_input_size", 1) for part in layer.modules()]
@@ -55,6 +57,13 @@ class Network(nn.Module):
     @property
     def head(self) -> DetectHead:
         return cast(DetectHead, self.nodes[self.graph[-1].name])
+
+    def to_channels_last(self) -> Self:
+        """The faster layout, for every node that can take it."""
+        for name, layer in self.nodes.items():
+            if name not in self._contiguous_nodes:
+                layer.to(memory_format=torch.channels_last)
+        return self
 
     def check_size(self, *sides: int) -> None:
         """Refuse a picture size that the network cannot take."""
@@ -91,7 +100,8 @@ class Network(nn.Module):
         while len(found) < len(set(wanted)):
             name, output = next(outputs)
             if name in wanted:
-                found[name] = output
+                # A copy, because the next layer may work in place.
+                found[name] = output.clone() if isinstance(output, Tensor) else output
         return {name: found[name] for name in wanted}
 
     def freeze(self, names: str | Sequence[str]) -> Self:
@@ -99,7 +109,8 @@ class Network(nn.Module):
 
         A name may be a pattern such as `down*`. `backbone` is a timm backbone, or else YOLOv8's own.
         """
-        chosen = {node for name in ([names] if isinstance(names, str) else names) for node in self._matching(name)}
+        patterns = [names] if isinstance(names, str | int) else names
+        chosen = {node for pattern in patterns for node in self._matching(str(pattern))}
         for name in chosen:
             self.nodes[name].requires_grad_(False)
         self.frozen = [name for name in self.nodes if name in chosen or name in self.frozen]
@@ -137,27 +148,50 @@ class Network(nn.Module):
         self.check_size(*images.shape[2:])
         maps = {IMAGE: images}
         for node in self.graph[:-1]:
+            inputs = self._inputs(node, maps)
             if node.name in self._float32_nodes and autocasts_to_float16(images.device):
                 with no_autocast(images.device):
-                    widened = {source: maps[source].float() for source in node.inputs}
+                    widened = {source: x.float() for source, x in inputs.items()}
                     outputs = run_layer(node, self.nodes[node.name], widened)
             else:
-                outputs = run_layer(node, self.nodes[node.name], maps)
+                outputs = run_layer(node, self.nodes[node.name], inputs)
             yield from outputs.items()
             maps = {
                 name: x for name, x in (maps | outputs).items() if self._last_readers.get(name, node.name) != node.name
             }
-        yield self.graph[-1].name, self.head([maps[source] for source in self.graph[-1].inputs])
+        head = self.graph[-1]
+        inputs = self._inputs(head, maps)
+        yield head.name, self.head([inputs[source] for source in head.inputs])
+
+    def _inputs(self, node: Node, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        contiguous = node.name in self._contiguous_nodes
+        return {source: maps[source].contiguous() if contiguous else maps[source] for source in node.inputs}
+
+    @torch.no_grad()
+    def _takes_channels_last(self, node: Node, layer: nn.Module) -> bool:
+        """Run someone else's layer for real: it may make weights as it first runs, and `.view` may need one layout."""
+
+        def run(trial: nn.Module, layout: torch.memory_format) -> None:
+            maps = {name: x.to(memory_format=layout) for name, x in probes(node, self.shapes, "cpu").items()}
+            trial([maps[name] for name in node.inputs]) if node is self.graph[-1] else run_layer(node, trial, maps)
+
+        run(layer, torch.contiguous_format)
+        try:
+            run(copy_module(layer).to(memory_format=torch.channels_last), torch.channels_last)
+        except RuntimeError:
+            return False
+        return True
 
     def _readers_of_large_values(self) -> frozenset[str]:
-        """The nodes between a layer that can overflow float16 and the next batch norm."""
+        """The nodes between a layer that can overflow float16 and the next block with a batch norm."""
         large: set[str] = set()
         readers = set()
         for node in self.graph:
             layer = self.nodes[node.name]
             if any(producer(source) in large for source in node.inputs):
                 readers.add(node.name)
-                if not any(isinstance(part, _BatchNorm) for part in layer.modules()):
+                # A layer that sets no width is a gate or the like: its batch norm may lie off the main path.
+                if "out_channels" not in node.args or not any(isinstance(part, _BatchNorm) for part in layer.modules()):
                     large.add(node.name)
             if getattr(layer, "overflows_float16", False):
                 large.add(node.name)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from yolomods.errors import UserError
-from yolomods.registry import HEADS, LAYERS, named_parameters
-from yolomods.spec import Node, is_inner_layer
+from yolomods.registry import HEADS, LAYERS
+from yolomods.signatures import named_parameters, takes_width
+from yolomods.spec import Node, inner_layers, is_inner_layer
 
 INNER_PLACES = ("attention", "conv", "block")
 
@@ -28,7 +29,7 @@ def build_layer(node: Node, inputs: Sequence[MapShape], num_classes: int | None 
     if num_classes is not None:
         layer = HEADS.call(node.layer, (widths, strides, num_classes), args)
     else:
-        layer = LAYERS.call(node.layer, (_one_or_all(widths),), args)
+        layer = LAYERS.call(node.layer, (_one_or_all(widths),) * takes_width(LAYERS[node.layer]), args)
     if not isinstance(layer, nn.Module):
         raise UserError(f"'{node.layer}' gives a {type(layer).__name__}, not an nn.Module.")
     return layer
@@ -40,6 +41,13 @@ def run_layer(node: Node, layer: nn.Module, maps: Mapping[str, Tensor]) -> dict[
     if isinstance(output, tuple | list):
         return {f"{node.name}:{index}": each for index, each in enumerate(output)}
     return {node.name: output}
+
+
+def is_built_in(node: Node) -> bool:
+    """Whether all of a node's code is our own, and so known to run anywhere. timm's and users' may not."""
+    layers = [node.layer, *inner_layers(node.args)]
+    entries = [(LAYERS if name in LAYERS else HEADS)[name] for name in layers]
+    return all(entry.__module__.startswith("yolomods.") and "timm" not in entry.__module__ for entry in entries)
 
 
 def with_inner_layers(entry: Callable[..., Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +80,7 @@ def _factory(value: Any) -> Any:
     if not is_inner_layer(value):
         return value
     args = _own_args(value)
-    LAYERS.check_options(value["layer"], 1, args)
+    LAYERS.check_options(value["layer"], int(takes_width(LAYERS[value["layer"]])), args)
     return partial(LAYERS[value["layer"]], **{key: _factory(each) for key, each in args.items()})
 
 

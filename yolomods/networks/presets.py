@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yolomods.errors import UserError, unknown_name
-from yolomods.networks.compose import Composition, extend_mods
+from yolomods.networks.compose import Composition, named_mods
 from yolomods.networks.graph_file import is_graph_file, read_graph
+from yolomods.networks.variants import WITHOUT, extend_mods
 from yolomods.networks.yolov8 import SCALES, yolov8
 from yolomods.registry import PLUGIN_HINT, require_plain_name
 from yolomods.spec import Graph
@@ -16,12 +17,20 @@ class Preset(NamedTuple):
     base: Graph
     mods: tuple[str, ...] = ()
     backbone: str | None = None
+    inherited: tuple[str, ...] = ()
+    """The mods that it had before the last `plus`."""
 
     def plus(self, mods: Sequence[str] = (), backbone: str | None = None) -> "Preset":
-        return Preset(self.base, tuple(extend_mods(self.mods, mods)), backbone or self.backbone)
+        return Preset(self.base, tuple(extend_mods(self.mods, mods)), backbone or self.backbone, self.mods)
 
     def compose(self) -> Composition:
-        return Composition(*self)
+        try:
+            return Composition(*self)
+        except UserError as error:
+            for name, written in named_mods(self.inherited).items():
+                if f"'{written}'" in str(error).partition(" That node")[0]:
+                    raise UserError(f"{error} To drop the model's own '{name}', add {WITHOUT}{name}.") from None
+            raise
 
 
 PRESETS = {f"yolov8{scale}": Preset(yolov8(scale)) for scale in SCALES}

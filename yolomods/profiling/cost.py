@@ -17,10 +17,10 @@ def count_flops(model: Detector, imgsz: int) -> dict[str, int]:
     """For each node, twice the multiply-adds of its convolutions and matrix products, for one square picture."""
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.torchvision.deform_conv2d: _deformable_flops})
     with _plain_attention(), model.evaluating(), torch.no_grad(), counter:
-        return measure_nodes(model, blank_batch(model, 1, imgsz), counter.get_total_flops)
+        return measure_nodes(model, random_batch(model, 1, imgsz), counter.get_total_flops)
 
 
-def blank_batch(model: Detector, batch: int, imgsz: int) -> Tensor:
+def random_batch(model: Detector, batch: int, imgsz: int) -> Tensor:
     weight = next(model.parameters())
     pictures = torch.rand(batch, 3, imgsz, imgsz, generator=torch.Generator().manual_seed(0))
     return pictures.to(weight.device, weight.dtype, memory_format=torch.channels_last)

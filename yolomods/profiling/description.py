@@ -18,7 +18,7 @@ class NodeDescription(NamedTuple):
     """One for each output. The head has none."""
     strides: list[int]
     changed: bool
-    """Whether plain YOLOv8, at the nearest scale, lacks the node or has another layer or other arguments there."""
+    """Whether its layer, arguments or number of inputs differ from those in plain YOLOv8 at the nearest scale."""
 
     @property
     def label(self) -> str:
@@ -45,5 +45,5 @@ def describe_nodes(model: Detector) -> list[NodeDescription]:
 
 
 def _differing(graph: Graph, base: Graph) -> set[str]:
-    plain = {node.name: (node.layer, node.args) for node in base}
-    return {node.name for node in graph if plain.get(node.name) != (node.layer, node.args)}
+    plain = {node.name: (node.layer, node.args, len(node.inputs)) for node in base}
+    return {node.name for node in graph if plain.get(node.name) != (node.layer, node.args, len(node.inputs))}

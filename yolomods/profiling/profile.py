@@ -8,7 +8,7 @@ from torch import nn
 from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import autocast, parse_precision
 from yolomods.model import Detector
-from yolomods.profiling.cost import blank_batch, count_flops
+from yolomods.profiling.cost import count_flops, random_batch
 from yolomods.profiling.description import NodeDescription, describe_nodes
 from yolomods.profiling.latency import hardware_name, measure_latency
 
@@ -50,10 +50,10 @@ def profile_model(
     require_at_least(0, seconds=seconds)
     if batch * imgsz**2 > MAX_PIXELS:
         raise UserError(f"A batch of {batch} at size {imgsz} is past the limit of {MAX_PIXELS:,} pixels.")
-    precision, fused = parse_precision(precision, device), model.fused().to(memory_format=torch.channels_last)
+    precision, fused = parse_precision(precision, device), model.fused().to_channels_last()
     flops, fused_flops = count_flops(model, imgsz), count_flops(fused, imgsz)
     with autocast(precision, device):
-        latency = measure_latency(fused, blank_batch(fused, batch, imgsz), seconds)
+        latency = measure_latency(fused, random_batch(fused, batch, imgsz), seconds)
     nodes = [
         NodeProfile(
             node,

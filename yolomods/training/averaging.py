@@ -1,12 +1,12 @@
 """A running average of a model's weights."""
 
-import copy
 import math
 from typing import Generic, TypeVar
 
 import torch
 from torch import distributed, nn
 
+from yolomods.copying import copy_module
 from yolomods.hardware import in_process_group
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -16,7 +16,7 @@ class WeightAverage(Generic[Model]):
     """After step k, `model` keeps decay * (1 - exp(-k / ramp)) of itself, buffers included."""
 
     def __init__(self, live: Model, decay: float, ramp: float) -> None:
-        self.model = copy.deepcopy(live).eval().requires_grad_(False)
+        self.model = copy_module(live).eval().requires_grad_(False)
         self.decay, self.ramp, self.updates = decay, ramp, 0
 
     @torch.no_grad()

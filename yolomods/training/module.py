@@ -90,7 +90,7 @@ class DetectionModule(LightningModule):
             else:
                 self.model.check_size(data.imgsz)
                 self._class_order = self.model.class_order(data.num_classes, data.class_names)
-        self.model.to(memory_format=torch.channels_last)
+        self.model.to_channels_last()
 
     def configure_optimizers(self) -> list[optim.Optimizer]:
         self.trainer.fit_loop.setup_data()
@@ -151,7 +151,9 @@ class DetectionModule(LightningModule):
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) and not steps else nullcontext():
             losses = self.model.compute_losses(images, targets)
             # DDP averages the gradients, and the recipe sums them.
-            self.manual_backward(losses.total * self.trainer.world_size)
+            total = losses.total * self.trainer.world_size
+            # A batch with no objects skips the box loss, and DDP needs a gradient for every parameter.
+            self.manual_backward(sum((0 * each.sum() for each in self.loss_modules.parameters()), total))
         if steps:
             self._step()
         parts = {f"train/{name}": value.detach() for name, value in losses._asdict().items() if name != "total"}

@@ -12,12 +12,13 @@ from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from yolomods.build import build_model, load_model
-from yolomods.errors import UserError
+from yolomods.errors import UserError, listed
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import write_report
 from yolomods.evaluation.scores import Scores
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_devices, parse_precision, set_threads
+from yolomods.networks.yolov8 import BACKBONE
 from yolomods.plugins import load_plugins
 from yolomods.training.checkpoint_io import AtomicCheckpointIO
 from yolomods.training.config import RunConfig
@@ -74,6 +75,9 @@ def run_training(config: RunConfig, place: OutputFolder | Path) -> tuple[Path, S
             seed=config.seed,
         )
     model.freeze(config.freeze or ())
+    random = [name for name in model.frozen if not (config.pretrained and name == BACKBONE)]
+    if random and not (config.weights or checkpoint):
+        log.warning("Frozen at their random start, with no --weights or --pretrained: %s.", listed(random))
     data.imgsz = model.size_or_default(config.imgsz)
     model.check_training_size(data.imgsz)
     # For layers of the user's own that draw random numbers as they train.

@@ -69,9 +69,18 @@ def read_safetensors(path: Path) -> StoredModel:
                 description["num_classes"],
                 description["class_names"],
                 description["preprocessing"]["imgsz"],
-                description["origin"],
+                _checked_origin(description["origin"]),
                 tensors,
             )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: its description cannot be read ({first_line(error)}).") from error
     raise UserError(f"{path} comes from a newer release of yolomods than {__version__}. Upgrade to read it.")
+
+
+def _checked_origin(origin: Any) -> dict[str, Any]:
+    origin = dict(origin)
+    if not all(
+        isinstance(each, str) for each in (origin.get("model", ""), origin.get("backbone", ""), *origin.get("mods", ()))
+    ):
+        raise TypeError("its origin names a model, a backbone or a mod by something other than text")
+    return origin

@@ -70,17 +70,24 @@ def fit_class_tensors(head: nn.Module, old: Mapping[str, Tensor], rows: Mapping[
     copied = dict.fromkeys(by_class, 0)
     for key in state.keys() & old.keys():
         new, former = state[key], old[key]
-        if key in by_class and (new.ndim != former.ndim or not rows):
+        if new.ndim != former.ndim or not _tower_fits(key, state, old):
             continue
-        if key in by_class:
+        if key in by_class and rows:
             block = new[list(rows)]
             copied[key] = _embed(block, former[list(rows.values())])
             new[list(rows)] = block
-        elif key.startswith("class_towers.") and new.shape != former.shape and new.ndim == former.ndim:
-            # A tower's first kernel must read the same channels.
-            reads_level = key.endswith(".0.conv.weight")
-            copied[key] = 0 if reads_level and new.shape[1:] != former.shape[1:] else _embed(new, former)
+        elif key not in by_class and key.startswith("class_towers.") and new.shape != former.shape:
+            copied[key] = _embed(new, former)
     return copied
+
+
+def _tower_fits(key: str, state: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> bool:
+    """A class's row means something only on top of its own tower, which must read as many channels, and be no wider."""
+    match = TOWER_KEY.fullmatch(key)
+    first = f"{match[1]}.{match[2]}.0.conv.weight" if match else ""
+    if first not in state or first not in old:
+        return True
+    return old[first].shape[1:] == state[first].shape[1:] and len(old[first]) <= len(state[first])
 
 
 def _embed(new: Tensor, old: Tensor) -> int:

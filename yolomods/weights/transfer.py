@@ -47,15 +47,16 @@ class Transfer(NamedTuple):
 
     @property
     def new(self) -> list[str]:
-        """The nodes that start afresh, wholly or in part, without a replaced layer to go by."""
-        return [name for name, node in self.nodes.items() if node.kept < node.total and not node.adapted]
+        """The nodes that start afresh, wholly or in part."""
+        return [name for name, node in self.nodes.items() if node.kept + node.adapted < node.total]
 
     def __str__(self) -> str:
+        started = [name for name, node in self.nodes.items() if node.kept or node.adapted]
         groups = {
             "Started from the layers that they replace": [name for name, node in self.nodes.items() if node.adapted],
-            "Partly new": [name for name in self.new if self.nodes[name].kept],
-            "New": [name for name in self.new if not self.nodes[name].kept],
-            "Not used": self.unused,
+            "Partly new": [name for name in self.new if name in started],
+            "New": [name for name in self.new if name not in started],
+            "Not used from the file": self.unused,
             "Classes kept": self.classes,
         }
         adapted = f" and adapted {self.adapted:,}" if self.adapted else ""
@@ -86,15 +87,19 @@ def transfer_weights(
             kept_rows = any(copied.get(key) for key in class_tensors(layer))
         else:
             copied = {}
-        copied |= _copy(layer, {key: tensor for key, tensor in old.items() if key not in copied})
-        adapted = _inherit(layer, old, copied)
         sizes = {key: parameter.numel() for key, parameter in layer.named_parameters()}
+        # A node's own buffers, such as a backbone's input mean, suit the old weights only as a whole.
+        own_buffers = dict(layer.named_buffers(recurse=False))
+        copied |= _copy(layer, {key: each for key, each in old.items() if key not in copied and key not in own_buffers})
+        if sizes.keys() <= copied.keys():
+            copied |= _copy(layer, {key: old[key] for key in own_buffers if key in old})
+        adapted = _inherit(layer, old, copied)
         nodes[name] = NodeTransfer(
             sum(copied.get(key, 0) for key in sizes if key not in adapted),
             sum(adapted.get(key, 0) for key in sizes),
             sum(sizes.values()),
         )
-        if any(copied.values()) or adapted:
+        if nodes[name].kept or nodes[name].adapted or (copied and not sizes):
             unused.pop(counterparts[name])
     labels = class_names or source.class_names or [str(row) for row in range(network.num_classes)]
     return Transfer(nodes, list(unused), [labels[row] for row in rows] if kept_rows else [])

@@ -1,0 +1,23 @@
+"""Fusion by a sum."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from yolomods.layers.conv import Conv
+from yolomods.registry import register_layer
+
+
+@register_layer("add")
+class Add(nn.Module):
+    """The sum of maps of one size, at the narrowest one's width. Each wider map first goes through a 1x1 Conv."""
+
+    def __init__(self, in_channels: Sequence[int]) -> None:
+        super().__init__()
+        width = min(in_channels)
+        self.projections = nn.ModuleList(Conv(each, width) if each > width else nn.Identity() for each in in_channels)
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        return reduce(torch.add, (project(x) for project, x in zip(self.projections, maps, strict=True)))

@@ -1,0 +1,13 @@
+"""A node that does nothing, for ablations."""
+
+from torch import nn
+
+from yolomods.registry import register_layer
+
+
+@register_layer("identity")
+class Identity(nn.Identity):
+    """The input as it is: `sppf=identity` takes a node out."""
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
