@@ -84,8 +84,10 @@ def _node_entries(document: Any) -> list[Any]:
             raise UserError("it is in Ultralytics' format, which is not read. 'yolomods profile' writes ours, to edit.")
         if "names" in document or "data" in document:
             raise UserError("it describes a data set or a run, not a network. Give it as --data or --config.")
-        version = document.get("format_version", NETWORK_VERSION)
-        if str(version) not in map(str, range(1, NETWORK_VERSION + 1)):
+        version = document.get("format_version") or NETWORK_VERSION
+        if not isinstance(version, int | float):
+            raise UserError(f"format_version must be a number, not {version!r}.")
+        if version > NETWORK_VERSION:
             raise UserError(f"format_version {version} is from a newer release of yolomods. Upgrade to read it.")
         for key in document.keys() - {"format_version", "nodes"}:
             raise unknown_name("key", key, ["format_version", "nodes"])
