@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import torch
 from lightning import Trainer
 from torch import nn
@@ -44,19 +46,23 @@ def calibrated(model, size=96):
 def folding_error(model, names=("head",)):
     """The largest change that `fused()` makes, in float64, with random weights and statistics.
 
-    The statistics lie around those of the test pictures. Far from them, a deep network's output either ignores its
-    early layers, or grows until one rounding of the input moves it by 1e-9.
+    Each norm's statistics are drawn around those of its input. Far from them, a deep network's output either ignores
+    its early layers, or grows until one rounding of the input moves it by 1e-9.
     """
     generator = torch.Generator().manual_seed(0)
     model, images = randomised(model).double(), torch.rand(2, 3, 96, 128, generator=generator).double()
-    norms = [part for part in model.modules() if isinstance(part, _BatchNorm)]
-    for norm in norms:
-        norm.momentum = 1.0
-    model.train()(images)
-    for norm in norms:
-        norm.running_mean += 0.02 * norm.running_var.sqrt() * torch.randn(norm.num_features, generator=generator)
-        norm.running_var *= 1 + 0.1 * torch.rand(norm.num_features, generator=generator)
-    outputs = (tree_leaves(each.features(images, names)) for each in (model.eval(), model.fused()))
+
+    def draw_statistics(norm, inputs):
+        variance, mean = torch.var_mean(inputs[0].transpose(0, 1).flatten(1), 1)
+        norm.running_mean.normal_(0, 0.3, generator=generator).mul_(variance.sqrt()).add_(mean)
+        norm.running_var.uniform_(0.5, 2, generator=generator).mul_(variance)
+
+    with ExitStack() as hooks:
+        for part in model.modules():
+            if isinstance(part, _BatchNorm):
+                hooks.enter_context(part.register_forward_pre_hook(draw_statistics))
+        model(images)
+    outputs = (tree_leaves(each.features(images, names)) for each in (model, model.fused()))
     return max(float((a - b).abs().max()) for a, b in zip(*outputs, strict=True))
 
 
