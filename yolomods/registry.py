@@ -14,6 +14,7 @@ from yolomods.signatures import accepted, named_parameters, takes_any_keyword
 Part = TypeVar("Part")
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
+PLAIN_NAME = re.compile(r"\w[\w-]*")
 PLUGIN_HINT = "If it is your own, import the file that registers it, or give that file as --plugin."
 
 
@@ -99,7 +100,7 @@ class Registry(Generic[Part]):
 def require_plain_name(kind: str, name: object) -> None:
     if not isinstance(name, str):
         raise UserError(f'Give the {kind} a name, as in @register_{kind.replace(" ", "_")}("my-name").')
-    if not re.fullmatch(r"\w[\w-]*", name):
+    if not PLAIN_NAME.fullmatch(name):
         raise UserError(f"A {kind}'s name is made of letters, digits, - and _, which '{name}' is not.")
 
 

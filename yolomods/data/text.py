@@ -32,13 +32,18 @@ def clean_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def require_unique_keys(mapping: yaml.Node, where: str = "") -> None:
+    """PyYAML would keep the last value in silence."""
+    for key, count in Counter(str(key.value) for key, _ in mapping.value).items():
+        if count > 1:
+            raise yaml.YAMLError(f"the key '{key}' is there {count} times{where}")
+
+
 class _TextLoader(yaml.BaseLoader):
     """Keeps every value as text, so that classes named `no` or `010` survive, and refuses repeated keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        for key, count in Counter(str(key.value) for key, _ in node.value).items():
-            if count > 1:
-                raise yaml.YAMLError(f"the key '{key}' is there {count} times")
+        require_unique_keys(node)
         return super().construct_mapping(node, deep)
 
 

@@ -100,12 +100,6 @@ def _require_plain_model(model: str, options: dict[str, Any]) -> None:
 
 def _size(value: Any) -> float:
     """The sum of an option's numbers. timm makes lists of such lengths before it makes a parameter."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    return (
-        sum(map(_size, value))
-        if isinstance(value, list | tuple)
-        else abs(value)
-        if isinstance(value, int | float)
-        else 0
-    )
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return abs(value) if isinstance(value, int | float) else 0

@@ -12,7 +12,7 @@ from torch.nn.modules import module as hooks
 from torch.nn.parameter import is_lazy
 
 from yolomods.errors import UserError, first_line, listed, place_in_own_code, unknown_name
-from yolomods.networks.node_layers import MapShape, build_layer, is_built_in, run_layer, seeded
+from yolomods.networks.node_layers import MapShape, build_layer, is_built_in, run_head, run_layer, seeded
 from yolomods.registry import LAYERS
 from yolomods.signatures import named_parameters, takes_width
 from yolomods.spec import IMAGE, Node, NodeError, inner_layers
@@ -59,7 +59,7 @@ class DryRun:
             for method in ("loss", "decode"):
                 if not hasattr(layer, method):
                     raise UserError(f"a head needs a method '{method}'. Subclass yolomods.heads.DetectHead.")
-            layer([maps[source] for source in node.inputs])
+            run_head(node, layer, maps)
             return {}
 
     @contextmanager

@@ -1,7 +1,6 @@
 """A network as a YAML file, out and in."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from yolomods.calls import read_word
-from yolomods.data.text import read_yaml
+from yolomods.data.text import read_yaml, require_unique_keys
 from yolomods.errors import UserError, unknown_name
 from yolomods.files import write_atomically
 from yolomods.networks.node_layers import with_inner_layers
@@ -61,9 +60,7 @@ class _TypedLoader(yaml.BaseLoader):
             return node.value if node.style else None if node.value in ("", "~") else read_word(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.construct_object(each) for each in node.value]
-        for key, count in Counter(str(key.value) for key, _ in node.value).items():
-            if count > 1:
-                raise yaml.YAMLError(f"the key '{key}' is there {count} times, from line {node.start_mark.line + 1}")
+        require_unique_keys(node, f", from line {node.start_mark.line + 1}")
         mapping = {str(key.value): self.construct_object(value) for key, value in node.value}
         merged = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
         return merged | mapping

@@ -12,7 +12,7 @@ from yolomods.copying import copy_module
 from yolomods.errors import UserError, unknown_name
 from yolomods.heads import DetectHead, HeadOutput
 from yolomods.networks.dry_run import DryRun, blamed_on, probes
-from yolomods.networks.node_layers import build_layer, is_built_in, run_layer, seeded
+from yolomods.networks.node_layers import build_layer, is_built_in, run_head, run_layer, seeded
 from yolomods.networks.wiring import check_nodes
 from yolomods.networks.yolov8 import BACKBONE, BACKBONE_NODES
 from yolomods.precision import autocasts_to_float16, no_autocast
@@ -160,8 +160,7 @@ class Network(nn.Module):
                 name: x for name, x in (maps | outputs).items() if self._last_readers.get(name, node.name) != node.name
             }
         head = self.graph[-1]
-        inputs = self._inputs(head, maps)
-        yield head.name, self.head([inputs[source] for source in head.inputs])
+        yield head.name, run_head(head, self.head, self._inputs(head, maps))
 
     def _inputs(self, node: Node, maps: dict[str, Tensor]) -> dict[str, Tensor]:
         contiguous = node.name in self._contiguous_nodes
@@ -173,7 +172,7 @@ class Network(nn.Module):
 
         def run(trial: nn.Module, layout: torch.memory_format) -> None:
             maps = {name: x.to(memory_format=layout) for name, x in probes(node, self.shapes, "cpu").items()}
-            trial([maps[name] for name in node.inputs]) if node is self.graph[-1] else run_layer(node, trial, maps)
+            (run_head if node is self.graph[-1] else run_layer)(node, trial, maps)
 
         run(layer, torch.contiguous_format)
         try:

@@ -43,10 +43,19 @@ def run_layer(node: Node, layer: nn.Module, maps: Mapping[str, Tensor]) -> dict[
     return {node.name: output}
 
 
+def run_head(node: Node, head: nn.Module, maps: Mapping[str, Tensor]) -> Any:
+    """A head takes a list, even of one map."""
+    return head([maps[source] for source in node.inputs])
+
+
+def layer_or_head(name: str) -> Callable[..., nn.Module]:
+    return (LAYERS if name in LAYERS else HEADS)[name]
+
+
 def is_built_in(node: Node) -> bool:
     """Whether all of a node's code is our own, and so known to run anywhere. timm's and users' may not."""
     layers = [node.layer, *inner_layers(node.args)]
-    entries = [(LAYERS if name in LAYERS else HEADS)[name] for name in layers]
+    entries = [layer_or_head(name) for name in layers]
     return all(entry.__module__.startswith("yolomods.") and "timm" not in entry.__module__ for entry in entries)
 
 

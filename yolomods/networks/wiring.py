@@ -1,7 +1,6 @@
 """What a graph must be, whatever its layers: named, connected, free of cycles, and plain data."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -9,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from torch import nn
 
 from yolomods.errors import UserError, listed, unknown_name
-from yolomods.registry import HEADS, LAYERS
+from yolomods.registry import HEADS, LAYERS, PLAIN_NAME
 from yolomods.spec import IMAGE, Graph, Node, NodeError, producer
 
 MAX_NODES = 500
@@ -45,7 +44,7 @@ def checked_graph(nodes: Sequence[Node]) -> Graph:
 
 
 def _mistake_in(node: Node, uses: Counter[str]) -> str | None:
-    if not re.fullmatch(r"\w[\w-]*", node.name):
+    if not PLAIN_NAME.fullmatch(node.name):
         return "a name is made of letters, digits, - and _."
     if uses[node.name] > 1:
         return "two nodes have this name."

@@ -1,15 +1,13 @@
 """A running average of a model's weights."""
 
 import math
-from typing import Generic, TypeVar
+from typing import Generic
 
 import torch
-from torch import distributed, nn
+from torch import distributed
 
-from yolomods.copying import copy_module
+from yolomods.copying import Model, copy_module
 from yolomods.hardware import in_process_group
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class WeightAverage(Generic[Model]):
