@@ -30,6 +30,13 @@ def shapes(tmp_path_factory):
     return generate_shapes(tmp_path_factory.mktemp("shapes") / "data", train=12, val=5, size=96)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLOMODS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -11,7 +11,7 @@ from PIL import Image
 from yolomods import UserError, register_augmentation
 from yolomods.data.augmentation import Movement, Sample, build_augmentations
 from yolomods.data.builtin_augmentations import HSV, Brightness, GaussianNoise
-from yolomods.data.dataset import Labelled, LabelledPicture, Notes, Split
+from yolomods.data.discover import read_dataset
 from yolomods.data.samples import TrainingSamples
 from yolomods.data.warp import warp
 
@@ -21,14 +21,12 @@ SIZE = 128
 @pytest.fixture
 def split():
     """Black pictures of several shapes, each with one rectangle in its label's colour channel."""
-    pictures = []
     for label, (width, height) in enumerate([(256, 128), (96, 128), (64, 64)]):
-        x1, y1, x2, y2 = box = (width // 4, height // 4, width // 2, height * 5 // 8)
         pixels = np.zeros((height, width, 3), np.uint8)
-        pixels[y1:y2, x1:x2, label] = 255
+        pixels[height // 4 : height * 5 // 8, width // 4 : width // 2, label] = 255
         Image.fromarray(pixels).save(f"{label}.png")
-        pictures.append(LabelledPicture(Path(f"{label}.png"), (width, height), [Labelled(box, label, "")]))
-    return Split(pictures, Notes())
+        Path(f"{label}.txt").write_text(f"{label} 0.375 0.4375 0.25 0.375")
+    return read_dataset(".").split("all")
 
 
 def samples(split, *written, **options):

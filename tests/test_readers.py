@@ -5,47 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from written import BOX, CAT, DOG, ROW, coco, found, names, read_sound, voc, write, yolo
 
 from yolomods import UserError
 from yolomods.data.discover import read_dataset
 
-ROW = "1 0.25 0.5 0.3 0.4\n"
-BOX = [20, 30, 80, 70]  # ROW in a picture of 200 x 100
-
-
-def write(files):
-    for name, content in files.items():
-        path = Path("data", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if content is None:
-            Image.new("RGB", (200, 100)).save(path)
-        else:
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Path("data")
-
-
-def voc(*objects, size=(200, 100)):
-    body = "".join(
-        f"<object><name>{name}</name>{extra}<bndbox><xmin>{box[0]}</xmin><ymin>{box[1]}</ymin>"
-        f"<xmax>{box[2]}</xmax><ymax>{box[3]}</ymax></bndbox></object>"
-        for name, box, extra in objects
-    )
-    sizes = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
-    return f"<annotation><filename>stale</filename>{sizes}{body}</annotation>"
-
-
-def coco(file_name="a.jpg", categories=({"id": 3, "name": "cat"}, {"id": 10, "name": "dog"}), **changes):
-    annotation = {"id": 0, "image_id": "7", "category_id": 10, "bbox": [20, 30, 60, 40], **changes}
-    image = {"id": 7, "file_name": file_name, "width": 200, "height": 100}
-    return json.dumps({"images": [image], "annotations": [annotation], "categories": categories})
-
-
-def yolo(label=ROW, description="train: images\nnames: [cat, dog]"):
-    return {"images/a.jpg": None, "labels/a.txt": label, "data.yaml": description}
-
-
-DOG, CAT = voc(("dog", BOX, "")), voc(("cat", BOX, ""))
 CLASSES = {"classes.txt": "cat\ndog\n"}
 LAYOUTS = {
     "yolo": yolo(),
@@ -67,6 +31,56 @@ LAYOUTS = {
         **{"train/images/a.jpg": None, "train/labels/a.txt": ROW, "notes.json": '{"categories": []}', **CLASSES},
         **{f"old/{name}": content for name, content in yolo("").items()},
     },
+    "another computer": {
+        "images/train/a.jpg": None,
+        "labels/train/a.txt": ROW,
+        "data.yaml": "path: /home/a/pets\ntrain: images/train\nval: /home/a/pets/images/val\nnames: [cat, dog]",
+    },
+    "windows paths": {
+        "Train/Images/A.JPG": None,
+        "Train/Labels/a.TXT": ROW,
+        "dataset.YAML": "train: D:\\sets\\new pets\\train\\images\nnames: [cat, dog]",
+    },
+    "list from another computer": {
+        **yolo(description="train: /content/lists/train.txt\nnames: [cat, dog]"),
+        "train.txt": "C:\\Users\\someone\\images\\a.jpg\n",
+    },
+    "described from above": {
+        "images/train/a.jpg": None,
+        "labels/train/a.txt": ROW,
+        "../pets.yaml": "path: ../datasets/data\ntrain: images/train\nnames: [cat, dog]",
+    },
+    "names only": {"train/a.jpg": None, "train/a.jpg.txt": ROW, "data.yaml": "names: [cat, dog]"},
+    "darknet": {
+        **{"obj_train_data/a.jpg": None, "obj_train_data/a.txt": ROW, "obj.names": "cat\ndog"},
+        **{"obj_train_data/b.jpg": None, "obj_train_data/b.txt": ROW},
+        **{"train.txt": "data/obj_train_data/a.jpg", "valid.txt": "data/obj_train_data/b.jpg"},
+    },
+    "stems in lists": {
+        **{"JPEGImages/a.jpg": None, "labels/a.txt": ROW, "JPEGImages/b.jpg": None, "labels/b.txt": ROW, **CLASSES},
+        **{"splits/train.txt": "a", "splits/validation.txt": "b"},
+    },
+    "names that begin so": {
+        **{"test_project/train_images/a.jpg": None, "test_project/train_labels/a.txt": ROW, **CLASSES},
+        **{"test_project/ValSet/a.jpg": None, "test_project/ValSet/a.txt": ROW},
+    },
+    "chinese": {
+        "训练集/图片/蚜虫 1.JPG": None,
+        "训练集/标注/蚜虫 1.xml": DOG,
+        "验证集/a.jpg": None,
+        "验证集/a.xml": CAT,
+    },
+    "classes added later": {
+        "train/a.jpg": None,
+        "train/a.txt": ROW,
+        "train/classes.txt": "cat",
+        "val/classes.txt": "cat\ndog",
+    },
+    "voc by sequence": {
+        **{"JPEGImages/train/1/a.jpg": None, "Annotations/train/1/a.xml": DOG},
+        **{"JPEGImages/val/2/a.jpg": None, "Annotations/val/2/a.xml": CAT},
+    },
+    "coco by sequence": {"one/a.jpg": None, "two/a.jpg": None, "train.json": coco("/home/someone/two/a.jpg")},
     "coco in one folder": {"test/a.jpg": None, "train.json": coco(), "test.json": coco(category_id=3)},
     "vocdevkit": {
         "VOC/JPEGImages/a.jpg": None,
@@ -112,18 +126,10 @@ def assert_one_dog(dataset):
 def test_every_layout_gives_the_same_data_and_is_left_untouched(layout):
     root = write(LAYOUTS[layout])
     before = sorted(root.rglob("*"))
-    dataset = read_dataset(root)
+    dataset = read_sound(root)
     assert_one_dog(dataset)
-    assert "val" not in str(dataset.split("train").paths[0].relative_to(root.absolute()))
+    assert "val" not in str(dataset.split("train").path(0).relative_to(root.absolute()))
     assert sorted(root.rglob("*")) == before
-
-
-@pytest.mark.parametrize("layout", ["list", "vocdevkit", "side by side", "coco"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(layout, encoding):
-    files = LAYOUTS[layout]
-    saved = {name: text.replace("\n", "\r\n").encode(encoding) for name, text in files.items() if isinstance(text, str)}
-    assert_one_dog(read_dataset(write({**files, **saved})))
 
 
 @pytest.mark.parametrize(
@@ -135,6 +141,8 @@ def test_files_saved_on_windows(layout, encoding):
         "1 0,25 0,5 0,3 0,4",
         "1;0,25;0,5;0,3;0,4",
         ROW + ROW,
+        '"1","0.25","0.5","0.3","0.4",,\n,,,,,,',
+        "1\xa00.25 0.5 0.3 0.4\r",
         "1 2.5e-1 .5 0.3 0.4 # checked",
         "1 0.1 0.3 0.4 0.3 0.2 0.7",
     ],
@@ -185,17 +193,24 @@ def test_invisible_differences_in_names_are_removed(files):
 
 
 def test_every_change_is_counted():
-    files = yolo("0 0.9 0.5 0.4 0.2\n0 0.5 0.5 0 0.2")
+    files = yolo("0 0.9 0.5 0.4 0.2\n0 0.5 0.5 0 0.2\n\n0 0.9 0.5 0.4 0.2") | {
+        "elsewhere.jpg": None,
+        "images/phone.HEIC": b"",
+    }
     files |= {"images/empty.jpg": None, "labels/empty.txt": "", "images/bare.jpg": None, "labels/orphan.txt": ROW}
     dataset = read_dataset(write(files))
     split = dataset.split("train")
     assert len(split) == 3
     np.testing.assert_allclose(split.objects.boxes, [[140, 40, 200, 60]])
-    assert {kind.split()[1]: [Path(p).name for p in places] for kind, places in dataset.notes.places.items()} == {
-        "clipped": ["a.txt, line 1"],
-        "left": ["a.txt, line 2"],
-        "with": ["bare.jpg"],
-        "files": ["orphan.txt"],
+    assert found(dataset.findings) == {
+        "CLIPPED": [("a.txt", 1)],
+        "NO_AREA": [("a.txt", 2)],
+        "REPEATED_BOX": [("a.txt", 4)],
+        "NO_LABEL_FILE": ["bare.jpg"],
+        "EMPTY": ["empty.jpg"],
+        "ORPHAN": ["orphan.txt"],
+        "UNLISTED": ["elsewhere.jpg"],
+        "OTHER_KIND": ["phone.HEIC"],
     }
 
 
@@ -213,7 +228,7 @@ def test_coco_keeps_its_ids_crowds_and_areas():
     root = write({"images/a.jpg": None, "annotations/train.json": coco("C:\\set\\a.jpg", iscrowd=1, area=900)})
     dataset = read_dataset(root / "annotations/train.json")
     split = dataset.split("train")
-    assert (split.source_ids, dataset.category_ids) == ([7], [3, 10])
+    assert (dataset.source_ids(split), dataset.category_ids) == ([7], [3, 10])
     assert (split.objects.ignored.tolist(), split.objects.areas.tolist()) == ([True], [900])
 
 
@@ -227,7 +242,7 @@ def test_a_missing_split_is_an_error_only_when_it_is_asked_for():
 
 
 def test_a_split_without_labels_says_so():
-    dataset = read_dataset(write({**LAYOUTS["no description"], "images/val/a.jpg": None, "xml/val/a.txt": ROW}))
+    dataset = read_dataset(write({**LAYOUTS["no description"], "images/val/a.jpg": None, "guesses/val/a.txt": ROW}))
     with pytest.raises(UserError, match="'val' has no labels"):
         dataset.split("val")
 
@@ -262,6 +277,22 @@ def test_linked_folders_are_followed_once():
         (yolo(description="train: images\nnames: {0: a, 0: b}"), "'0' is there 2 times"),
         (yolo(description="train: images\nnames: {1: a, 2: b}"), "count from 0"),
         (yolo(description='train: "C:\\Users"\nnames: [a]'), "single quotes"),
+        (yolo(description='train: "D:\\new\\train"\nnames: [a]'), "single quotes"),
+        (
+            {**yolo(), "data.yaml": "train: a.txt\nnames: [a, b]", "a.txt": "images/a.jpg\nimages/b.jpg"},
+            "a.txt, line 2: there is no picture",
+        ),
+        ({**LAYOUTS["labelimg"], "train.txt": "valid/a.jpg"}, "in 'train', but its folder says 'val'"),
+        ({"a.jpg": None, "a.txt": ROW, "1/train.txt": "a", "2/train.txt": "a"}, "Several folders list the splits"),
+        (
+            {"a.jpg": None, "a.txt": ROW, "a.yaml": "names: [a, b]", "b.yaml": "names: [b, a]"},
+            "a.yaml, .*b.yaml. Name one",
+        ),
+        ({"a.jpg": None, "a.xml": voc(("蚜虫", BOX, "")).encode("gbk")}, "a.xml.*Save it as UTF-8"),
+        ({"a.jpg": None, "a.xml": voc(("dog", [0.1, 0.1, 0.4, 0.7], ""))}, "fractions of the picture"),
+        ({"images/a.jpg": None, "images/a.xml": DOG, "xml/a.xml": CAT}, "two label files"),
+        ({"one/a.jpg": None, "two/a.jpg": None, "x.json": coco()}, "could be any of"),
+        ({"a.jpg": None, "train.json": coco(), "val.json": coco(categories=[{"id": 1, "name": "dog"}])}, "another id"),
         (yolo(description="train: pictures\nnames: [a, b]"), "Tried: .*pictures"),
         (yolo(description="train: images\nnames: [a, b]\nkpt_shape: [2, 2]"), "keypoints"),
         ({"train/a.jpg": None, "val.json": coco("val/a.jpg")}, "'val/a.jpg', which is not in"),
@@ -271,7 +302,7 @@ def test_linked_folders_are_followed_once():
         ({"a.jpg": None, "a.txt": ROW, "a.xml": DOG}, "yolo labels .* and voc labels .* --data-format"),
         ({"a.jpg": None, "a.xml": DOG[:-9]}, "not valid XML"),
         ({"a.jpg": None, "a.xml": voc(("dog", [1, 2, "", 4], ""))}, "<xmax>"),
-        ({"a.jpg": None, "a.xml": voc(("dog", BOX, ""), size=(100, 200))}, "EXIF"),
+        ({"a.jpg": None, "a.xml": voc(("dog", BOX, ""), size=(100, 200))}, "sides were swapped"),
         ({"a.jpg": None, "a.xml": voc(("dog", BOX, ""), size=(400, 200))}, "resized"),
         ({"a.jpg": None, "x.json": coco()[:-30]}, "not a valid COCO file"),
         ({"a.jpg": None, "x.json": coco("b.jpg")}, "'b.jpg', which is not in"),
@@ -281,4 +312,101 @@ def test_linked_folders_are_followed_once():
 )
 def test_faults_are_named(files, message):
     with pytest.raises(UserError, match=message):
-        read_dataset(write(files))
+        read_sound(write(files))
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["train2017", "Validation", "test-dev"], ["train", "val", "test"]),
+        (["training_set", "valid (2)", "TestImages"], ["train", "val", "test"]),
+        (["pets-train", "pets-val"], ["train", "val"]),
+        (["train", "train_old", "val"], ["train", "val", "train_old"]),
+        (["trains", "valley", "testudo", "train_test"], ["all"]),
+        (["blood_test", "urine"], ["all"]),
+    ],
+)
+def test_the_splits_that_folders_name(folders, expected):
+    root = write({f"{folder}/a.{suffix}": text for folder in folders for suffix, text in (("jpg", None), ("txt", ROW))})
+    assert list(read_dataset(root).splits) == expected
+
+
+def test_a_copy_with_its_originals_paths_reads_what_was_pointed_at_and_names_both():
+    text = f"train: {Path('original/images').absolute()}\nnames: [cat, dog]"
+    root = write({**yolo(description=text), "../original/images/b.jpg": None, "../original/labels/b.txt": ROW})
+    for path, expected in ((root, ["a.jpg"]), (root / "data.yaml", ["b.jpg"])):
+        dataset = read_dataset(path)
+        assert names(dataset.split("train")) == expected
+        assert "original/images" in str(dataset.findings[0]) and "data/images" in str(dataset.findings[0])
+
+
+def test_a_label_never_goes_to_another_folders_picture():
+    root = write({"1/a.jpg": None, "1/a.xml": DOG, "1/b.xml": CAT, "2/b.jpg": None, "2/c.jpg": None, "2/c.xml": DOG})
+    dataset = read_dataset(root)
+    assert dataset.split("all").pictures.counts.tolist() == [1, 0, 1] and found(dataset.findings)["ORPHAN"] == ["b.xml"]
+    document = json.loads(coco("1/a.jpg"))
+    document["images"].append({"id": 8, "file_name": "3/a.jpg"})
+    with pytest.raises(UserError, match=r"'3/a\.jpg', which is not in"):
+        read_sound(write({"x.json": json.dumps(document)}), "coco")
+
+
+def test_all_errors_are_listed_at_once_and_only_for_the_splits_in_use():
+    files = {f"{split}/{name}.jpg": None for split in ("train", "val", "test") for name in "ab"}
+    files |= {"train/a.txt": "0 9 9 9 9\n" + ROW + "x", "train/b.txt": ROW, "train/b.jpg": b"", "val/a.txt": ROW}
+    dataset = read_dataset(write({**files, "val/b.txt": "0 nan 0 0 0", "test/a.txt": "0"}))
+    assert found(dataset.errors(["train", "val"])) == {
+        "BAD_LABEL": [("a.txt", 1), ("a.txt", 3), ("b.txt", 1)],
+        "BAD_PICTURE": ["b.jpg"],
+    }
+    with pytest.raises(UserError, match="has 5 errors") as raised:
+        read_sound("data")
+    assert len(str(raised.value).splitlines()) == 6
+
+
+def test_a_picture_that_is_listed_twice_counts_once():
+    document = json.loads(coco())
+    document["images"].append({"id": 8, "file_name": "a.jpg"})
+    document["annotations"].append({"image_id": 8.0, "category_id": 3.0, "bbox": [1, 1, 5, 5]})
+    split = read_sound(write({"a.jpg": None, "train.json": json.dumps(document)})).split("train")
+    assert len(split) == 1 and split.objects.labels.tolist() == [1, 0]
+    dataset = read_sound(write({**LAYOUTS["list"], "train.txt": "images/a.jpg\n./images/a.jpg"}))
+    assert len(dataset.split("train")) == 1 and found(dataset.findings)["REPEATED_PICTURE"] == [("train.txt", 2)]
+
+
+SAVINGS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "byte order mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "  \n\n") + "\n\n").encode(),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("layout", ["another computer", "darknet", "vocdevkit", "stems in lists", "coco"])
+def test_files_saved_again(layout, saving):
+    saved = {name: SAVINGS[saving](text) for name, text in LAYOUTS[layout].items() if isinstance(text, str)}
+    assert_one_dog(read_sound(write({**LAYOUTS[layout], **saved})))
+
+
+@pytest.mark.parametrize("layout", ["list", "ultralytics", "vocdevkit", "roboflow coco"])
+def test_damaged_files_give_sound_boxes_or_a_message(layout):
+    rng, files = np.random.default_rng(0), LAYOUTS[layout]
+    texts = [name for name, content in files.items() if isinstance(content, str)]
+    pieces = ["", "\0", "-", "1e999", "nan", "null", "[", "{}", '"', "&a;", "*a", ",", "\n", "9" * 400, "é", "/", ":"]
+    outcomes = set()
+    for _ in range(250):
+        name = rng.choice(texts)
+        start = rng.integers(len(files[name]))
+        damaged = files[name][:start] + pieces[rng.integers(len(pieces))] + files[name][start + rng.integers(4) :]
+        try:
+            dataset = read_sound(write({**files, name: damaged}))
+        except UserError:
+            outcomes.add("refused")
+            continue
+        outcomes.add("read")
+        for boxes, labels, _, areas in (split.objects for split in dataset.splits.values()):
+            assert ((boxes >= 0) & (boxes <= [200, 100] * 2)).all() and (boxes[:, 2:] > boxes[:, :2]).all()
+            assert (areas > 0).all() and np.isfinite(areas).all() and (labels < dataset.num_classes).all()
+    assert outcomes == {"read", "refused"}

@@ -180,4 +180,4 @@ def test_a_diverged_run_stops_and_saves_nothing(data):
     module = DetectionModule(tiny_model(), lr=1e30, accumulate=1, warmup_epochs=0)
     with pytest.raises(UserError, match="diverged"):
         quiet_trainer(max_epochs=1, callbacks=[SaveWeights("run")]).fit(module, datamodule=data)
-    assert not Path("run").exists()
+    assert not list(Path("run").iterdir())

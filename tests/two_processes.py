@@ -1,29 +1,50 @@
 """Run by `test_distributed.py`, as a script, because Lightning starts the second process by running it again."""
 
 import sys
+from pathlib import Path
 
 import torch
 from helpers import PRESETS, quiet_trainer, target, tiny_model
 from lightning import Trainer
 from torch.utils.data import DataLoader
 
-from yolomods import build_model
+from yolomods import UserError, build_model
 from yolomods.training import DetectionDataModule, DetectionModule
 
 
-def one_step(devices):
-    """The weights after one SGD step on four pictures. Frozen statistics keep the pictures independent."""
-    images = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+def one_step(devices, synchronised=False):
+    """The weights after one SGD step on four pictures. Unless synchronised, the statistics are frozen."""
+    images = torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0)).double()
     # The second process gets pictures 1 and 3, which hold nothing.
-    targets = [target([[2, 2, 30, 28], [9, 9, 31, 31]], [0, 1]), target([], [])] * 2
-    items = list(zip(images, targets, strict=True))
-    loader = DataLoader(items, 4 // devices, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
-    model = tiny_model()
+    targets = [target([[2, 2, 30, 28], [9, 9, 61, 51]], [0, 1]), target([], [])] * 2
+    model = norms_of_every_kind() if synchronised else tiny_model().double()
     for part in model.modules():
-        if isinstance(part, torch.nn.BatchNorm2d):
+        if isinstance(part, torch.nn.BatchNorm2d) and not synchronised:
             part.eval()
-    quiet_trainer(max_epochs=1, devices=devices).fit(DetectionModule(model, lr=0.1, clip_norm=0), loader)
+    trainer = quiet_trainer(max_epochs=1, devices=devices, sync_batchnorm=synchronised)
+    trainer.fit(DetectionModule(model, lr=0.1, clip_norm=0), loader(images, targets, 4 // devices))
     return model
+
+
+def norms_of_every_kind():
+    """Ours, SSFF's in three dimensions, timm's with their activations, and frozen ones."""
+    return build_model(num_classes=2, mods=["ssff"], backbone="test_efficientnet", seed=0).freeze("p5").double()
+
+
+def loader(images, targets, batch_size):
+    items = list(zip(images, targets, strict=True))
+    return DataLoader(items, batch_size, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
+
+
+def divergence():
+    """The error when one process alone meets a spoilt picture."""
+    images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    images[3] = torch.nan
+    targets = [{**target([[2, 2, 30, 28]], [0]), "file_name": f"{index}.jpg"} for index in range(8)]
+    try:
+        quiet_trainer(max_epochs=1, devices=2).fit(DetectionModule(tiny_model()), loader(images, targets, 1))
+    except UserError as error:
+        return str(error)
 
 
 if __name__ == "__main__":
@@ -36,9 +57,12 @@ if __name__ == "__main__":
         model.save(f"{name}-{trainer.global_rank}.safetensors")
 
     one_step(devices=2).save("step.safetensors")
+    torch.save(one_step(devices=2, synchronised=True).state_dict(), f"synchronised-{trainer.global_rank}.pt")
 
     module = DetectionModule(tiny_model(), optimizer="adamw", lr=0.01, accumulate=1, augment=())
     data = DetectionDataModule(sys.argv[1], imgsz=64, batch_size=2)
     quiet_trainer(max_epochs=20, check_val_every_n_epoch=20, devices=2).fit(module, datamodule=data)
     module.model.save("tiny.safetensors")
     torch.save(module.scores.as_dict(), f"scores-{module.global_rank}.pt")
+
+    Path(f"divergence-{module.global_rank}.txt").write_text(divergence())

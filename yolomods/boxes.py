@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from yolomods.errors import UserError
+from yolomods.errors import NotFinite
 
 EPS = 1e-7
 MAX_CANDIDATES = 30_000
@@ -122,7 +122,7 @@ def suppress(
     """
     # NaN fails every comparison, so it would pass for "nothing found".
     if not (scores.isfinite().all() and boxes.isfinite().all()):
-        raise UserError("The model gives values that are not finite: its training has diverged.")
+        raise NotFinite("The model gives values that are not finite: its training has diverged.")
     if multi_label:
         anchors, labels = (scores > conf).nonzero(as_tuple=True)
     else:

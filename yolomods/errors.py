@@ -12,6 +12,14 @@ class UserError(ValueError):
     """A mistake in an option, a path or a file. The message is one line that names the cause."""
 
 
+class SeveralErrors(UserError):
+    """Mistakes that are best put right together. The message has a line for each."""
+
+
+class NotFinite(UserError):
+    """A NaN or an infinity, stopped before it could reach a saved model or a score."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str], advice: str = "") -> UserError:
     """An error that suggests the nearest valid name, and lists them all unless they are many."""
     choices = list(known)

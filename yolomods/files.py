@@ -1,4 +1,4 @@
-"""Finding files, and writing them without harm to what is there."""
+"""Writing files without harm to what is there."""
 
 import csv
 import io
@@ -11,35 +11,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from yolomods.errors import UserError
 
 RUNS = Path("runs")
+LOCK_FILE = ".lock"
+STAGED_SUFFIX = ".staged"
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Every file below a folder, sorted. Follows links; skips hidden names, such as macOS's `._a.jpg`."""
-    files: list[Path] = []
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        above = {each.resolve() for each in (here, *here.parents)}
-        subfolders[:] = [name for name in subfolders if name[0] != "." and (here / name).resolve() not in above]
-        files += (here / name for name in names if name[0] != ".")
-    return sorted(files)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Write so that a reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, so that the move is a rename; unique, so that processes do not collide.
-    staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    staged = path.with_name(f".{uuid.uuid4().hex}{STAGED_SUFFIX}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with staged.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         staged.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        staged.unlink(missing_ok=True)
+        with suppress(OSError):
+            staged.unlink()
+
+
+def is_leftover(path: Path) -> bool:
+    """Whether a file is one that a killed process leaves behind: its lock, or what it was writing."""
+    return path.name == LOCK_FILE or (path.name.startswith(".") and path.name.endswith(STAGED_SUFFIX))
+
+
+def write_jpeg(path: Path, picture: Image.Image) -> None:
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=90)
+    write_atomically(path, content.getbuffer())
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
@@ -70,8 +77,9 @@ class OutputFolder:
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse a folder that holds files already, or that lies inside one of the `inputs`."""
-        if self.out is not None and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            raise UserError(f"{self.out} already holds files, and nothing is overwritten. Choose another --out.")
+        out = self.out
+        if out is not None and out.exists() and not (out.is_dir() and all(map(is_leftover, out.iterdir()))):
+            raise UserError(f"{out} already holds files, and nothing is overwritten. Choose another --out.")
         target = self.out or RUNS / self.command
         for folder in inputs:
             if target.resolve().is_relative_to(folder.resolve()):

@@ -14,7 +14,7 @@ from torch import Tensor
 from yolomods.boxes import Detections, select, suppress
 from yolomods.copying import copy_module
 from yolomods.data.images import Picture
-from yolomods.errors import UserError, listed, require_at_least
+from yolomods.errors import NotFinite, UserError, listed, require_at_least
 from yolomods.heads import DetectHead, DetectionLoss, HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
@@ -203,7 +203,7 @@ class Detector(Network):
 
     def require_finite(self, consequence: str) -> None:
         if (key := first_not_finite(self.nodes.state_dict())) is not None:
-            raise UserError(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
+            raise NotFinite(f"{consequence}: {key} is not finite. Try a lower rate, or float32.")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

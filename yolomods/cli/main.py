@@ -6,12 +6,16 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
+from PIL import Image
+
 from yolomods.cli.options import parse_options
-from yolomods.errors import UserError, unknown_name
+from yolomods.errors import SeveralErrors, UserError, unknown_name
 from yolomods.version import __version__
 
 COMMANDS = {
     "demo": "Train, score and predict on generated pictures.",
+    "check": "Count and draw a data set, and list its problems and duplicates.",
+    "split": "Divide a data set into train, val and test, copying nothing.",
     "train": "Train a detector on labelled pictures.",
     "val": "Score trained weights.",
     "predict": "Find objects in a picture or a folder.",
@@ -40,11 +44,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = getattr(import_module(f"yolomods.cli.{function}"), function)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("Warning: %s", message)
+            # Pillow warns from 89 megapixels on, which phones exceed, and refuses twice that.
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             command(**parse_options(command, options, name))
     except (UserError, OSError) as error:
         # An error from a loader's worker arrives at the end of that worker's traceback.
         message = str(error).rpartition("yolomods.errors.UserError: ")[2]
-        print(f"yolomods: {' '.join(message.split())}", file=sys.stderr)
+        message = message if isinstance(error, SeveralErrors) else " ".join(message.split())
+        print(f"yolomods: {message}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED

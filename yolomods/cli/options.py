@@ -1,8 +1,8 @@
 """A command's options, from its function's signature and docstring."""
 
 import inspect
-from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Callable, Mapping, Sequence
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
@@ -10,7 +10,7 @@ from docstring_parser import parse
 
 from yolomods.data.text import NOTHING, read_yaml
 from yolomods.errors import UserError, unknown_name
-from yolomods.version import CONFIG_VERSION
+from yolomods.version import CONFIG_VERSION, require_known_version
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -26,25 +26,9 @@ def parse_options(command: Callable[..., Any], arguments: Sequence[str], title: 
     A parameter called `what` may be given as the first word, with no flag.
     """
     title = title or command.__name__
-    documented = parse(inspect.getdoc(command) or "")
-    helps = {each.arg_name: " ".join((each.description or "").split()) for each in documented.params}
-    parameters = inspect.signature(command).parameters
-    usage = "%(prog)s [WHAT] [options]" if "what" in parameters else "%(prog)s [options]"
-    parser = _Parser(f"yolomods {title}", usage, documented.short_description)
-    if "what" in parameters and arguments and not arguments[0].startswith("-"):
+    parser, flags, helps = _make_parser(command, title)
+    if "what" in flags and arguments and not arguments[0].startswith("-"):
         arguments = ["--what", *arguments]
-    flags = {name: f"--{name.replace('_', '-')}" for name in parameters}
-    for name, parameter in parameters.items():
-        # The first member of a union is the one that the command line reads.
-        kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
-        reading: dict[str, Any] = {"type": kind}
-        if get_origin(kind) is list:
-            reading = {"nargs": "+", "action": "extend"}
-        elif kind is bool:
-            reading = {"nargs": "?", "const": True, "type": _switch_or_file, "metavar": "FILE"}
-        default = "" if parameter.default in (None, parameter.empty) else f" Default: {parameter.default}."
-        parser.add_argument(flags[name], default=SUPPRESS, help=(helps[name] + default).replace("%", "%%"), **reading)
-    parser.add_argument("--config", type=Path, help="A YAML file of options. Those typed here replace its own.")
     for argument in arguments:
         flag = argument.partition("=")[0]
         if flag.startswith("--") and flag not in ("--help", "--config", *flags.values()):
@@ -52,29 +36,25 @@ def parse_options(command: Callable[..., Any], arguments: Sequence[str], title: 
 
     options = vars(parser.parse_args(arguments))
     if config := options.pop("config"):
-        options = {**_read_config(config, parser, flags), **options}
-    for name, parameter in parameters.items():
+        options = {**read_config(config, command)[0], **options}
+    for name, parameter in inspect.signature(command).parameters.items():
         if parameter.default is parameter.empty and name not in options:
             raise UserError(f"{title} needs {flags[name]}. {helps[name]}")
     return options
 
 
-def _switch_or_file(word: str) -> bool | str:
-    return SWITCH_WORDS.get(word.lower(), word)
-
-
-def _read_config(file: Path, parser: ArgumentParser, flags: Mapping[str, str]) -> dict[str, Any]:
-    """The file's values are read as text, and then exactly as if they had been typed."""
+def read_config(file: Path, command: Callable[..., Any]) -> tuple[dict[str, Any], int]:
+    """A file's options and its format's version. Values are read as text, then exactly as if they had been typed."""
+    parser, flags, _ = _make_parser(command, command.__name__)
     written = read_yaml(file)
     try:
         if not isinstance(written, dict):
             raise UserError("expected lines such as 'epochs: 100'.")
-        if "names" in written:
+        if "names" in written or "source" in written.keys() - flags:
             raise UserError("it describes a data set. Give it as --data.")
         if "nodes" in written:
             raise UserError("it describes a network. Give it as --model.")
-        if written.pop("format_version", "1") not in map(str, range(1, CONFIG_VERSION + 1)):
-            raise UserError("it comes from a newer release of yolomods. Upgrade to read it.")
+        version = require_known_version(written.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, "it")
         arguments = []
         for key, value in written.items():
             name = key.replace("-", "_")
@@ -82,6 +62,41 @@ def _read_config(file: Path, parser: ArgumentParser, flags: Mapping[str, str]) -
                 raise unknown_name("option", key, flags)
             if value not in (*NOTHING, []):
                 arguments += [flags[name], *map(str, value)] if isinstance(value, list) else [f"{flags[name]}={value}"]
-        return {name: value for name, value in vars(parser.parse_args(arguments)).items() if name != "config"}
+        return {name: value for name, value in vars(parser.parse_args(arguments)).items() if name != "config"}, version
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+def _make_parser(command: Callable[..., Any], title: str) -> tuple[ArgumentParser, dict[str, str], dict[str, str]]:
+    """With each parameter's flag and help."""
+    documented = parse(inspect.getdoc(command) or "")
+    helps = {each.arg_name: " ".join((each.description or "").split()) for each in documented.params}
+    parameters = inspect.signature(command).parameters
+    usage = "%(prog)s [WHAT] [options]" if "what" in parameters else "%(prog)s [options]"
+    parser = _Parser(f"yolomods {title}", usage, documented.short_description)
+    flags = {name: f"--{name.replace('_', '-')}" for name in parameters}
+    for name, parameter in parameters.items():
+        # The first member of a union is the one that the command line reads.
+        kind, *others = get_args(parameter.annotation) or [parameter.annotation]
+        reading: dict[str, Any] = {"type": kind}
+        if get_origin(kind) is list:
+            reading = {"nargs": "+", "action": "extend"}
+        elif kind is bool and Path in others:
+            reading = {"nargs": "?", "const": True, "type": _switch_or_file, "metavar": "FILE"}
+        elif kind is bool:
+            reading = {"nargs": "?", "const": True, "type": _switch, "metavar": "yes|no"}
+        plain = kind is bool or parameter.default in (None, parameter.empty)
+        default = "" if plain else f" Default: {parameter.default}."
+        parser.add_argument(flags[name], default=SUPPRESS, help=(helps[name] + default).replace("%", "%%"), **reading)
+    parser.add_argument("--config", type=Path, help="A YAML file of options. Those typed here replace its own.")
+    return parser, flags, helps
+
+
+def _switch_or_file(word: str) -> bool | str:
+    return SWITCH_WORDS.get(word.lower(), word)
+
+
+def _switch(word: str) -> bool:
+    if word.lower() not in SWITCH_WORDS:
+        raise ArgumentTypeError(f"expected yes or no, not '{word}'")
+    return SWITCH_WORDS[word.lower()]

@@ -9,12 +9,13 @@ from typing import Any
 from yolomods.build import load_model
 from yolomods.data.images import SUFFIXES, is_picture, read_picture
 from yolomods.errors import UserError, listed
-from yolomods.files import OutputFolder, visible_files, write_csv, write_json
+from yolomods.files import OutputFolder, write_csv, write_json
 from yolomods.hardware import parse_device, set_threads
 from yolomods.inference.drawing import draw_boxes
 from yolomods.inference.results import coco_results
 from yolomods.plugins import load_plugins
 from yolomods.progress import progress
+from yolomods.walking import walk
 
 log = logging.getLogger("yolomods")
 
@@ -99,7 +100,7 @@ def _list_source(source: Path) -> tuple[dict[str, Path], Counter[str]]:
         return {source.name: source}, Counter()
     if not source.exists():
         raise UserError(f"There is no picture or folder at {source}.")
-    files = visible_files(source)
+    files = list(map(Path, walk(source).files))
     pictures = {file.relative_to(source).as_posix(): file for file in files if is_picture(file)}
     if not pictures:
         raise UserError(f"There are no pictures in {source}, of the kinds {listed(sorted(SUFFIXES), 20)}.")

@@ -3,9 +3,15 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+
+from yolomods.data.dataset import Dataset
+from yolomods.data.text import printable
+
+MOST_CLASSES = 100
 
 
 def print_table(
@@ -16,7 +22,7 @@ def print_table(
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     if total:
         table.add_row(*total, style="bold")
     # In a file or a pipe, one row is one line.
@@ -24,3 +30,14 @@ def print_table(
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_class_counts(dataset: Dataset) -> None:
+    splits = dataset.splits.values()
+    counts = np.array([np.bincount(split.objects.labels, minlength=dataset.num_classes) for split in splits]).T
+    named = zip(dataset.label_names, counts.tolist(), strict=True)
+    rows = [[name, *(f"{count:,}" for count in row)] for name, row in named if any(row)][:MOST_CLASSES]
+    if others := dataset.num_classes - len(rows):
+        rows.append([f"{others:,} more{'' if len(rows) == MOST_CLASSES else ', with no boxes'}"])
+    columns = (Column(printable(name), justify="right") for name in dataset.splits)
+    print_table("Boxes by class", ["Class", *columns], rows, ["Pictures", *(f"{len(split):,}" for split in splits)])

@@ -1,20 +1,22 @@
 """`yolomods train`."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from yolomods.cli.options import read_config
 from yolomods.errors import UserError
 from yolomods.evaluation.report import score_table
 from yolomods.files import OutputFolder
 from yolomods.networks.graph_file import is_graph_file
 from yolomods.plugins import plugin_reference
-from yolomods.training.config import RunConfig
+from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import run_training
 
-MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "plugin")
+# What may differ when a run is resumed. The data may have moved: its content is compared.
+FREE_ON_RESUME = ("device", "precision", "threads", "workers", "plugin", "data", "skip_faulty")
 
 
 def train(
@@ -32,6 +34,7 @@ def train(
     batch: int | None = None,
     out: str | Path | None = None,
     resume: str | Path | None = None,
+    allow_changed_data: bool = False,
     recipe: str | None = None,
     optimizer: str | None = None,
     lr: float | None = None,
@@ -48,10 +51,14 @@ def train(
     train_split: str | None = None,
     val_split: str | None = None,
     data_format: str | None = None,
+    label_frame: str | None = None,
+    skip_faulty: bool | None = None,
+    keep_copies: bool | None = None,
     val_every: int | None = None,
     save_every: int | None = None,
     seed: int | None = None,
     device: list[str] | str | None = None,
+    sync_batchnorm: bool | None = None,
     precision: str | None = None,
     threads: int | None = None,
     workers: int | None = None,
@@ -71,7 +78,9 @@ def train(
         imgsz: The side of the square that pictures are fitted into. Default: that of --weights, else 640.
         batch: Pictures per batch on each device. Default: 16.
         out: A new or empty folder for the results. Default: runs/train, numbered.
-        resume: The folder of a stopped run, to go on from its last finished epoch.
+        resume: The folder of a stopped run, to go on from its last finished epoch. With --data, a run that has
+            not begun starts there, so that one command serves a job and its restarts.
+        allow_changed_data: Resume although the pictures or labels have changed.
         recipe: The settings that the options below change. Default: classic.
         optimizer: sgd or adamw. Default: sgd if --lr is given or the run is long, else adamw.
         lr: The learning rate. Default: 0.01 for sgd, 0.01 / (4 + classes) for adamw.
@@ -88,10 +97,14 @@ def train(
         train_split: The split to learn from. Default: train.
         val_split: The split to score. Default: val.
         data_format: yolo, voc or coco, for a folder that holds more than one.
+        label_frame: upright or stored: whether labels were drawn with the EXIF rotation applied, or without it.
+        skip_faulty: Leave out pictures that cannot be read or whose labels have errors, rather than stop.
+        keep_copies: Train on copies of validation and test pictures too, which inflates the scores.
         val_every: Score every this many epochs, and after the last. Default: 1.
         save_every: Also keep the weights of every this many epochs.
         seed: Decides the initial weights, the order and the augmentation. Default: 0.
         device: cpu, mps or GPU numbers, such as: 0 1. Default: the first CUDA GPU, else the CPU.
+        sync_batchnorm: Take batch-norm statistics over the pictures of all devices.
         precision: float32, bfloat16 or float16. Default: the fastest that the hardware has natively.
         threads: CPU threads for the network. Default: PyTorch's choice.
         workers: Loader processes per device. Default: chosen from the number of cores.
@@ -108,17 +121,35 @@ def train(
     if plugin is not None:
         named["plugin"] = [plugin_reference(each) for each in named["plugin"]]
 
-    if resume is not None:
-        del named["resume"]
-        if fixed := [name for name in named if name not in MACHINE_OPTIONS]:
-            raise UserError(f"A resumed run keeps its own settings: leave out --{fixed[0].replace('_', '-')}.")
-        folder, scores = run_training(replace(RunConfig.read(Path(resume)), **named), Path(resume))
-    elif data is None:
-        raise UserError("train needs --data: the data set's folder, data.yaml or COCO JSON file.")
+    for name in ("out", "resume", "allow_changed_data"):
+        named.pop(name, None)
+    if resume is not None and out is not None and Path(resume).resolve() != Path(out).resolve():
+        raise UserError("A resumed run stays in its folder: leave out --out.")
+    if resume is not None and (run := Path(resume).expanduser()).joinpath(CONFIG_FILE).is_file():
+        folder, scores = run_training(_resumed_config(run / CONFIG_FILE, named), run, allow_changed_data)
+    elif data is not None:
+        folder, scores = run_training(RunConfig(**named), OutputFolder.of(resume or out, "train"))
+    elif resume is not None:
+        raise UserError(
+            f"{resume} is not a training run: it has no {CONFIG_FILE}. If it stopped before it began, start it again."
+        )
     else:
-        named.pop("out", None)
-        folder, scores = run_training(RunConfig(**named), OutputFolder.of(out, "train"))
+        raise UserError("train needs --data: the data set's folder, data.yaml or COCO JSON file.")
     if scores:
         Console().print(score_table(scores))
         print(f"Those are the scores of {folder / 'best.safetensors'}. The curves and pictures are in {folder}.")
     return folder
+
+
+def _resumed_config(file: Path, named: dict[str, Any]) -> RunConfig:
+    stored, version = read_config(file, train)
+    if "data" not in stored or stored.keys() - {each.name for each in fields(RunConfig)}:
+        raise UserError(f"{file} is not a run's own record of its options. Start a run from it with --config.")
+    if version == 1:
+        # Such a run began with every training picture.
+        stored["keep_copies"] = True
+    config = RunConfig(**stored)
+    for name, value in named.items():
+        if name not in FREE_ON_RESUME and (value or None) != (getattr(config, name) or None):
+            raise UserError(f"A resumed run keeps its own settings: leave out --{name.replace('_', '-')}.")
+    return replace(config, **{name: value for name, value in named.items() if name in FREE_ON_RESUME})

@@ -6,7 +6,12 @@ from pathlib import Path
 from rich.console import Console
 
 from yolomods.build import load_model
+from yolomods.data.dataset import Dataset
 from yolomods.data.discover import read_dataset
+from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, divide_as_recorded, recorded_source
+from yolomods.data.findings import FINDINGS_FILE, summary_lines, write_findings
+from yolomods.data.selection import select_for_scoring, undivided_split
+from yolomods.errors import UserError
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import score_table, write_report
 from yolomods.evaluation.scores import Scores
@@ -27,6 +32,8 @@ def val(
     out: str | Path | None = None,
     batch: int = 16,
     data_format: str | None = None,
+    label_frame: str | None = None,
+    skip_faulty: bool = False,
     device: str | None = None,
     precision: str = "float32",
     threads: int | None = None,
@@ -43,6 +50,8 @@ def val(
         out: A new or empty folder for the results. Default: runs/val, numbered.
         batch: Pictures per batch.
         data_format: yolo, voc or coco, for a folder that holds more than one.
+        label_frame: upright or stored: whether labels were drawn with the EXIF rotation applied, or without it.
+        skip_faulty: Leave out pictures that cannot be read or whose labels have errors, rather than stop.
         device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
         precision: float32, bfloat16 or float16.
         threads: CPU threads. Default: PyTorch's choice.
@@ -54,18 +63,35 @@ def val(
     precision = parse_precision(precision, target)
     set_threads(threads)
     model = load_model(weights).to(target)
-    dataset = read_dataset(data, data_format)
+    dataset = read_dataset(data, data_format, label_frame)
     place.check(dataset.folders())
+    division = Path(weights).expanduser().parent / DIVISION_FOLDER / DIVISION_FILE
+    if split in ("val", "test") and not dataset.has(split) and (whole := undivided_split(dataset)):
+        if not _divides(division, dataset):
+            raise UserError(
+                f"{dataset.root} has no split '{split}'. Score all of it with --split {whole}, or, if these weights "
+                f"were trained on it, give their run's folder '{DIVISION_FOLDER}' as --data."
+            )
+        log.info("The data is divided as it was for training, by %s.", division)
+        data, dataset = division, divide_as_recorded(dataset, division)
+    model.class_order(dataset.num_classes, dataset.class_names)
+    dataset = select_for_scoring(dataset, split, skip_faulty)
     with autocast(precision, target):
         evaluation = evaluate(
             model, dataset, split, imgsz=imgsz, max_det=max_det, batch_size=batch, workers=default_workers(target)
         )
-    for line in dataset.notes.lines():
-        log.info(line)
     folder = place.claim()
+    if findings := dataset.findings_about([split]):
+        log.info("%s", "\n".join(summary_lines(findings)))
+        write_findings(folder / FINDINGS_FILE, findings)
     write_report(
         folder, evaluation, {"weights": str(weights), "data": str(data), "split": split, "precision": precision}
     )
     Console().print(score_table(evaluation.scores))
     print(f"The metrics, predictions and pictures are in {folder}.")
     return evaluation.scores
+
+
+def _divides(division: Path, dataset: Dataset) -> bool:
+    source = recorded_source(division)
+    return source is not None and source.path.resolve() in (dataset.source.path.resolve(), dataset.root.resolve())

@@ -2,118 +2,205 @@
 
 import json
 import math
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
-from yolomods.data.images import checked_size
-from yolomods.data.pairing import nearest
-from yolomods.data.splits import first_split, folder_split, in_split, only_split
-from yolomods.data.text import clean_name
-from yolomods.errors import UserError, first_line
+from yolomods.data.assembly import Annotation, Assembly, Labelled
+from yolomods.data.dataset import Dataset
+from yolomods.data.disk import Disk
+from yolomods.data.findings import Kind, refusal
+from yolomods.data.limits import MAX_CLASSES, MAX_JSON_BYTES
+from yolomods.data.pairing import PictureIndex, as_path
+from yolomods.data.splits import SPLITS, first_split, folder_split, group_by_folder, only_split, split_name
+from yolomods.data.text import clean_name, read_text
+from yolomods.errors import UserError, first_line, listed
 from yolomods.progress import progress
 
 Document = Mapping[str, Any]
 
+# Enough to recognise a COCO file by.
+OPENING_BYTES = 2**22
 
-def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path]) -> Dataset:
+
+def coco_files(files: Sequence[Path], disk: Disk) -> list[Path]:
+    """Damaged ones too, so that they are reported rather than passed over."""
+
+    def mentions_coco_keys(file: Path) -> bool:
+        disk.stamp(file)
+        with file.open("rb") as stream:
+            opening = stream.read(OPENING_BYTES).replace(b"\0", b"")
+        keys = {key for key in ("images", "file_name", "annotations", "categories") if f'"{key}"'.encode() in opening}
+        return len(keys) > 1 or (keys == {"annotations"} and b'"category_id"' in opening)
+
+    json_files = [file for file in files if file.suffix.lower() == ".json"]
+    # COCO itself keeps captions and keypoints beside the boxes.
+    instances = [file for file in json_files if file.name.startswith("instances_")]
+    return instances or list(filter(mentions_coco_keys, json_files))
+
+
+def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path], assembly: Assembly) -> Dataset:
     """Classes are numbered in the order of their source ids, over all splits."""
-    notes = Notes()
-    documents = {}
+    findings, documents = assembly.findings, {}
     for file in json_files:
-        with _blamed_on(file):
-            document = json.loads(file.read_bytes())
-            if "images" in document and not document.get("annotations") and len(json_files) > 1:
-                notes.add("Splits left out for having no labels", file)
-            else:
-                documents[file] = document
+        try:
+            documents[file] = _load(file, assembly.disk)
+        except UserError as error:
+            findings.add(Kind.BAD_LABEL, file, None, error)
+    if len(documents) < len(json_files):
+        raise refusal(findings)
     categories = _categories(documents)
-    labels = {str(category["id"]): label for label, category in enumerate(categories)}
-    by_name = defaultdict(list)
-    for picture in pictures:
-        by_name[clean_name(picture.name)].append(picture)
+    labels = {_key(category["id"]): label for label, category in enumerate(categories)}
 
-    split_folders = {folder_split(picture, root) for picture in pictures}
-    splits = {}
-    sources: dict[str, Path] = {}
-    for file, document in documents.items():
-        name = first_split(re.split(r"[\W_]+", file.stem)) or folder_split(file, root)
-        name = name or (only_split(root) if len(documents) == 1 else file.stem)
-        if name in sources:
-            raise UserError(f"{sources[name]} and {file} both describe the split '{name}'. Move one away.")
-        sources[name] = file
+    index, by_folder = PictureIndex(pictures, root), group_by_folder(pictures, root) if pictures else {}
+    rows, missing, image_ids = dict[str, list[int]](), {}, list[int | str]()
+    for name, file in _split_names(json_files, root).items():
+        document = documents.pop(file)
+        if not document["annotations"]:
+            missing[name] = f"The split '{name}' has no labels: {file} holds no annotations."
         with _blamed_on(file):
-            objects = _objects_by_image(document, labels, file)
-            rows = []
-            for image in progress(document["images"], f"Reading {name}"):
-                path = _find_picture(image["file_name"], by_name, file, name if name in split_folders else None, root)
-                size = checked_size(path, (float(image.get("width") or 0), float(image.get("height") or 0)), file)
-                rows.append(LabelledPicture(path, size, objects[str(image["id"])], image["id"]))
-        splits[name] = Split(rows, notes)
+            images = _Images(file, name, assembly)
+            # Several splits may also share one split's folder.
+            images.locate(document["images"], index, name if name in by_folder and name in SPLITS else None)
+            images.annotate(document["annotations"], labels)
+        rows[name] = []
+        for picture, (image_id, annotation) in progress(images.by_picture.items(), f"Reading {name}"):
+            rows[name].append(assembly.add(picture, annotation, len(image_ids)))
+            image_ids.append(image_id)
+    if "test" in by_folder and "test" not in rows and len(by_folder) > 1:
+        # A contest's test pictures come with no file at all, and their copies must still stay out of training.
+        known = {each for split in assembly.splits(rows).values() for each in split.file_names()}
+        if unknown := [picture for picture in by_folder["test"] if str(picture) not in known]:
+            rows["test"] = [assembly.add(picture, Annotation()) for picture in unknown]
+            missing["test"] = "The split 'test' has no labels: no JSON file lists its pictures."
     names, ids = [clean_name(str(each["name"])) for each in categories], [each["id"] for each in categories]
-    return Dataset(root, len(categories), names, splits, notes, ids)
+    return Dataset(root, len(categories), names, assembly.splits(rows), findings, ids, image_ids, missing)
+
+
+class _Images:
+    """One file's images, each with its picture and its annotations."""
+
+    def __init__(self, file: Path, split: str, assembly: Assembly) -> None:
+        self.file, self.split, self.findings = file, split, assembly.findings
+        self.by_picture: dict[Path, tuple[int | str, Annotation]] = {}
+        self.by_id: dict[str, Annotation] = {}
+
+    def locate(self, images: Sequence[Document], index: PictureIndex, folder: str | None) -> None:
+        names: dict[Path, str] = {}
+        for number, image in enumerate(progress(images, f"Finding {self.split}"), 1):
+            place, key, name = f"image number {number}", _key(image["id"]), image["file_name"]
+            size = (float(image.get("width") or 0), float(image.get("height") or 0))
+            annotation, written = Annotation(self.file, declared_size=size), as_path(name)
+            found = index.by_path(written, self.file.parent, first_split(written.parts[-3:-1][::-1]) or folder)
+            if key in self.by_id:
+                for each in (annotation, self.by_id[key]):
+                    each.faults.append((place, f"several images have the same id, {key}."))
+            if len(found) > 1:
+                self._error(Kind.AMBIGUOUS, place, f"'{name}' could be any of {listed(found)}. Write its path.")
+            elif not found or names.setdefault(found[0], name) != name:
+                self._error(Kind.MISSING_PICTURE, place, f"it lists the picture '{name}', which is not in the folder.")
+            elif found[0] in self.by_picture:
+                self.findings.add(Kind.REPEATED_PICTURE, self.file, place)
+                annotation = self.by_picture[found[0]][1]
+            else:
+                self.by_picture[found[0]] = image["id"], annotation
+            self.by_id[key] = annotation
+
+    def annotate(self, annotations: list[Any], labels: Mapping[str, int]) -> None:
+        for number in range(1, len(annotations) + 1):
+            # Each is let go as it is read: a large file's annotations fill gigabytes.
+            entry, annotations[number - 1] = annotations[number - 1], None
+            place, image = f"annotation number {number}", _key(entry.get("image_id"))
+            if image not in self.by_id:
+                self._error(Kind.BAD_LABEL, place, f"there is no image with the id {image}.")
+                continue
+            try:
+                self.by_id[image].objects.append(_labelled(entry, labels, place))
+            except UserError as error:
+                self.by_id[image].faults.append((place, str(error)))
+
+    def _error(self, kind: Kind, place: str, detail: str) -> None:
+        self.findings.add(kind, self.file, place, detail, split=self.split)
+
+
+def _labelled(entry: Document, labels: Mapping[str, int], place: str) -> Labelled:
+    if (category := _key(entry.get("category_id"))) not in labels:
+        raise UserError(f"there is no category with the id {category}.")
+    box = entry.get("bbox")
+    values = list(map(_number, box)) if isinstance(box, list) else []
+    if len(values) != 4 or not all(map(math.isfinite, values)):
+        raise UserError("'bbox' must be four finite numbers: x, y, width and height.")
+    x, y, width, height = values
+    if width < 0 or height < 0:
+        raise UserError("the width or height is negative.")
+    area, crowd = _number(entry.get("area")), str(entry.get("iscrowd")).lower() in ("1", "1.0", "true")
+    return Labelled((x, y, x + width, y + height), labels[category], place, crowd, area if 0 < area < 1e30 else None)
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _key(value: object) -> str:
+    """One spelling for the ids `7`, `7.0` and `"7"`."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _load(file: Path, disk: Disk) -> dict[str, Any]:
+    def without_masks(entry: dict[str, Any]) -> dict[str, Any]:
+        entry.pop("segmentation", None)
+        return entry
+
+    disk.stamp(file)
+    with _blamed_on(file):
+        document = json.loads(read_text(file, MAX_JSON_BYTES), object_hook=without_masks)
+        annotations = list(document.get("annotations") or [])
+        categories = document["categories"] if annotations else document.get("categories") or []
+        return {"images": document["images"], "annotations": annotations, "categories": categories}
+
+
+def _split_names(json_files: Sequence[Path], root: Path) -> dict[str, Path]:
+    names: dict[str, Path] = {}
+    for file in json_files:
+        folder = first_split([name for name in file.parent.relative_to(root).parts if split_name(name) in SPLITS])
+        name = first_split([file.stem]) or folder or folder_split(file.parent, root)
+        name = name or (only_split(root) if len(json_files) == 1 else file.stem)
+        if names.setdefault(name, file) != file:
+            raise UserError(
+                f"{names[name]} and {file} both describe the split '{name}'. Name one as the data, or move it away."
+            )
+    return names
 
 
 def _categories(documents: Mapping[Path, Document]) -> list[Document]:
     """Every split's categories, without the unused parent that Roboflow adds."""
     found: dict[str, Document] = {}
-    used = set()
+    used, first_files = set(), dict[str, Path]()
     for file, document in documents.items():
         with _blamed_on(file):
-            used |= {str(annotation["category_id"]) for annotation in document["annotations"]}
+            used |= {_key(annotation.get("category_id")) for annotation in document["annotations"]}
             for category in document["categories"]:
-                if category["name"] in (None, ""):
-                    raise UserError(f"{file} gives category {category['id']} no name.")
-                name = found.setdefault(str(category["id"]), category)["name"]
-                if name != category["name"]:
-                    raise UserError(f"{file} calls category {category['id']} both '{category['name']}' and '{name}'.")
-    parents = {category.get("supercategory") for category in found.values()}
+                key, name = _key(category["id"]), clean_name(str(category["name"]))
+                if category["name"] is None or not name:
+                    raise UserError(f"{file} gives category {key} no name.")
+                if key not in found and first_files.setdefault(name, file) != file:
+                    raise UserError(f"{file} gives '{name}' another id than {first_files[name]} does. Make them agree.")
+                known = found.setdefault(key, {**category, "name": name})["name"]
+                if known != name:
+                    raise UserError(f"{file} calls category {key} '{name}', which is '{known}' elsewhere.")
+    parents = {clean_name(str(category.get("supercategory"))) for category in found.values()}
     kept = [
         key
         for key, category in found.items()
         if key in used or category["name"] not in parents or category.get("supercategory") not in (None, "", "none")
     ]
-    if not kept:
-        raise UserError(f"There are no categories in {next(iter(documents), 'the JSON files')}.")
+    if not 0 < len(kept) <= MAX_CLASSES:
+        raise UserError(f"{listed(documents)} must have from 1 to {MAX_CLASSES:,} categories, not {len(kept):,}.")
     return [found[key] for key in sorted(kept, key=lambda key: (len(key), key))]
-
-
-def _objects_by_image(document: Document, labels: Mapping[str, int], file: Path) -> dict[str, list[Labelled]]:
-    objects: dict[str, list[Labelled]] = {str(image["id"]): [] for image in document["images"]}
-    if len(objects) != len(document["images"]):
-        raise UserError(f"{file} gives several images the same id.")
-    for number, annotation in enumerate(document["annotations"], 1):
-        where = f"{file}, annotation number {number}"
-        image, category = str(annotation["image_id"]), str(annotation["category_id"])
-        if image not in objects:
-            raise UserError(f"{where}: there is no image with the id {image}.")
-        if category not in labels:
-            raise UserError(f"{where}: there is no category with the id {category}.")
-        box = [float(value) for value in annotation.get("bbox") or []]
-        if len(box) != 4 or not all(map(math.isfinite, box)):
-            raise UserError(f"{where}: 'bbox' must be four finite numbers: x, y, width and height.")
-        x, y, width, height = box
-        area = float(annotation.get("area") or 0)
-        crowd = bool(int(annotation.get("iscrowd") or 0))
-        corners = (x, y, x + width, y + height)
-        objects[image].append(Labelled(corners, labels[category], where, crowd, area if 0 < area < math.inf else None))
-    return objects
-
-
-def _find_picture(file_name: str, by_name: Mapping[str, list[Path]], file: Path, split: str | None, root: Path) -> Path:
-    """`split` is the JSON file's, if that split has a folder. Several splits may also share one split's folder."""
-    written = Path(file_name.replace("\\", "/"))
-    split = first_split(reversed(written.parent.parts)) or split
-    named = [each for each in by_name.get(clean_name(written.name), []) if in_split(each, split, root)]
-    exact = [path for path in named if path.parts[-len(written.parts) :] == written.parts]
-    found = nearest(exact or named, file, split, root)
-    if found is None:
-        raise UserError(f"{file} lists the picture '{file_name}', which is not in {root}.")
-    return found
 
 
 @contextmanager
@@ -124,5 +211,9 @@ def _blamed_on(file: Path) -> Iterator[None]:
         raise
     except KeyError as error:
         raise UserError(f"{file} is not a complete COCO file: {error} is missing.") from error
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply for a COCO file.") from None
+    except MemoryError:
+        raise UserError(f"{file} does not fit in this machine's memory.") from None
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"{file} is not a valid COCO file: {first_line(error)}") from error

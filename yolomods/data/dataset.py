@@ -1,37 +1,21 @@
 """A data set in memory, whatever format it came from."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from yolomods.data.findings import Finding, refusal
 from yolomods.data.splits import SPLITS, split_name
 from yolomods.errors import UserError, listed
 
 
-class Labelled(NamedTuple):
-    """One object as a reader finds it. An ignored one is neither learnt nor scored."""
-
-    box: tuple[float, float, float, float]
-    label: int
-    where: str
-    ignored: bool = False
-    area: float | None = None
-
-
-class LabelledPicture(NamedTuple):
-    path: Path
-    size: tuple[int, int]
-    objects: Sequence[Labelled]
-    source_id: int | str | None = None
-
-
 class Truth(NamedTuple):
-    """One picture's objects as arrays, with boxes in xyxy pixels."""
+    """Objects as arrays, with boxes in xyxy pixels. An ignored one is neither learnt nor scored."""
 
     boxes: NDArray[np.float32]
     labels: NDArray[np.int64]
@@ -43,103 +27,135 @@ class Truth(NamedTuple):
         return self.boxes[~self.ignored], self.labels[~self.ignored]
 
 
-class Notes:
-    """What reading changed or left out: for each kind of event, the places where it happened."""
+class Pictures(NamedTuple):
+    """One row a picture. `sizes` are upright, `stamps` are `Disk.stamp`s, and `counts` are numbers of objects."""
 
-    def __init__(self) -> None:
-        self.places: dict[str, dict[str, None]] = defaultdict(dict)
-
-    def add(self, kind: str, place: object) -> None:
-        # Keyed by place, because a picture may be in two splits, such as train and trainval.
-        self.places[kind][str(place)] = None
-
-    def lines(self) -> list[str]:
-        return [f"{kind}: {len(places)} ({listed(places, 1)})" for kind, places in self.places.items()]
+    files: NDArray[np.bytes_]
+    sizes: NDArray[np.int64]
+    orientations: NDArray[np.int64]
+    stamps: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    faulty: NDArray[np.bool_]
+    id_rows: NDArray[np.int64]
+    """Where each picture's id is in the data set's `image_ids`, if it has any."""
 
 
 class Split:
-    """Pictures and their labels. The labels sit in flat arrays, which worker processes share without copying."""
+    """Pictures and their labels, all in flat arrays, which worker processes share without copying."""
 
-    def __init__(self, pictures: Sequence[LabelledPicture], notes: Notes) -> None:
-        self.paths = [picture.path for picture in pictures]
-        self.source_ids = [i if picture.source_id is None else picture.source_id for i, picture in enumerate(pictures)]
-        kept = [_usable_objects(picture, notes) for picture in pictures]
-        objects = [each for group in kept for each in group]
-        self.offsets = np.cumsum([0, *map(len, kept)])
-        self.objects = Truth(
-            np.array([each.box for each in objects], np.float32).reshape(-1, 4),
-            np.array([each.label for each in objects], np.int64),
-            np.array([each.ignored for each in objects], np.bool_),
-            np.array([each.area for each in objects], np.float32),
-        )
+    def __init__(self, pictures: Pictures, objects: Truth) -> None:
+        self.pictures, self.objects = pictures, objects
+        self.offsets = np.concatenate(([0], pictures.counts.cumsum()))
+
+    @classmethod
+    def joined(cls, splits: Iterable["Split"]) -> "Split":
+        pictures, objects = zip(*((split.pictures, split.objects) for split in splits), strict=True)
+        pictures_joined, objects_joined = (map(np.concatenate, zip(*each, strict=True)) for each in (pictures, objects))
+        return cls(Pictures._make(pictures_joined), Truth._make(objects_joined))
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.pictures.files)
+
+    def path(self, index: int) -> Path:
+        return Path(os.fsdecode(self.pictures.files[index]))
+
+    def file_names(self) -> list[str]:
+        return list(map(os.fsdecode, self.pictures.files.tolist()))
 
     def truth(self, index: int) -> Truth:
         rows = slice(self.offsets[index], self.offsets[index + 1])
-        boxes, labels, ignored, areas = self.objects
-        return Truth(boxes[rows], labels[rows], ignored[rows], areas[rows])
+        return Truth._make(column[rows] for column in self.objects)
+
+    def owners(self) -> NDArray[np.int64]:
+        """The index of each object's picture."""
+        return np.repeat(np.arange(len(self)), self.pictures.counts)
+
+    def select(self, chosen: ArrayLike) -> "Split":
+        """The pictures at these indices, or under this mask."""
+        index: Any = np.asarray(chosen)
+        rows = np.arange(len(self))[index] if index.size else np.zeros(0, np.int64)
+        counts = self.pictures.counts[rows]
+        object_rows = np.repeat(self.offsets[rows] - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        pictures = Pictures._make(column[rows] for column in self.pictures)
+        return Split(pictures, Truth._make(column[object_rows] for column in self.objects))
 
     @property
     def most_labels(self) -> int:
-        return int(np.diff(self.offsets).max(initial=0))
+        return int(self.pictures.counts.max(initial=0))
+
+
+class Source(NamedTuple):
+    """What a user names to have a data set read."""
+
+    path: Path
+    data_format: str | None = None
+    label_frame: str | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Named splits with one list of classes. `category_ids` are the source's ids for those classes."""
+    """Named splits with one list of classes. `category_ids` and `image_ids` are the source's own, if it has any."""
 
     root: Path
     num_classes: int
     class_names: Sequence[str] | None
     splits: Mapping[str, Split]
-    notes: Notes
+    findings: Sequence[Finding] = ()
     category_ids: Sequence[int | str] = ()
+    image_ids: Sequence[int | str] = ()
     missing: Mapping[str, str] = field(default_factory=dict)
-    """For each split that is there in name but cannot be used, the reason."""
+    """For each split that is there in name but cannot be trained on or scored, the reason."""
+    source: Source = field(default_factory=lambda: Source(Path()))
+
+    @property
+    def label_names(self) -> list[str]:
+        return list(self.class_names or map(str, range(self.num_classes)))
+
+    def resolve(self, name: str) -> str:
+        """A split's name as this data set spells it."""
+        return name if name in self.splits else split_name(name)
+
+    def has(self, name: str) -> bool:
+        return self.resolve(name) in self.splits or self.resolve(name) in self.missing
 
     def split(self, name: str, option: str = "--split") -> Split:
-        found = self.splits.get(name) or self.splits.get(split_name(name))
-        if found is None and split_name(name) in self.missing:
-            raise UserError(self.missing[split_name(name)])
-        if found is None:
+        """A split to train on or to score."""
+        if (key := self.resolve(name)) in self.missing:
+            raise UserError(self.missing[key])
+        if key not in self.splits:
             raise UserError(f"{self.root} has no split '{name}', only: {listed(self.splits)}. Name one with {option}.")
-        return found
+        if self.splits[key].pictures.faulty.any():
+            raise refusal(self.errors([key]))
+        return self.splits[key]
+
+    def errors(self, names: Iterable[str]) -> list[Finding]:
+        """The errors that concern these splits, or the whole data set."""
+        keys = set(map(self.resolve, names))
+        used = [split for name, split in self.splits.items() if name in keys]
+        faulty = {os.fsdecode(file) for split in used for file in split.pictures.files[split.pictures.faulty]}
+        errors = (each for each in self.findings if each.kind.severity == "error")
+        return [each for each in errors if (each.picture in faulty if each.picture else each.split in (None, *keys))]
+
+    def findings_about(self, names: Iterable[str]) -> list[Finding]:
+        """All findings but the errors in other splits, which do not matter until those are used."""
+        keys = set(map(self.resolve, names))
+        others = set(self.errors(name for name in self.splits if name not in keys))
+        return [each for each in self.findings if each not in others]
 
     def folders(self) -> set[Path]:
         """The folders that it fills: each picture's, and above that, `images` with its `labels` and the splits."""
-        folders = {path.parent for split in self.splits.values() for path in split.paths}
+        files = (file for split in self.splits.values() for file in split.pictures.files.tolist())
+        folders = {Path(os.fsdecode(each)) for each in {file.rpartition(os.sep.encode())[0] for file in files}}
         for folder in list(folders):
             for above in (folder, *folder.parents):
                 if above == self.root or not (above.name.lower() == "images" or split_name(above.name) in SPLITS):
                     break
                 folders.add(above.parent)
-        return folders
+        return folders | {self.source.path}
 
     def category_id(self, label: int) -> int | str:
         return self.category_ids[label] if self.category_ids else label
 
-
-def _usable_objects(picture: LabelledPicture, notes: Notes) -> list[Labelled]:
-    """The objects clipped to the picture, with areas, and without repeats and those that have none."""
-    width, height = picture.size
-    kept: dict[object, Labelled] = {}
-    for each in picture.objects:
-        x1, y1, x2, y2 = each.box
-        box = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
-        if box[2] <= box[0] or box[3] <= box[1]:
-            notes.add("Boxes left out for having no area in their picture", each.where)
-            continue
-        if (box, each.label, each.ignored) in kept:
-            # Suppression leaves one detection there, so the copy could never be found.
-            notes.add("Boxes left out for repeating another exactly", each.where)
-            continue
-        # Rounding in the label file is not worth a note.
-        if max(-x1, -y1, x2 - width, y2 - height) > 0.5:
-            notes.add("Boxes clipped to their picture", each.where)
-        if each.ignored:
-            notes.add("Crowds and difficult objects, neither learnt nor scored", each.where)
-        area = each.area or (box[2] - box[0]) * (box[3] - box[1])
-        kept[box, each.label, each.ignored] = each._replace(box=box, area=area)
-    return list(kept.values())
+    def source_ids(self, split: Split) -> list[int | str]:
+        rows = split.pictures.id_rows.tolist()
+        return [self.image_ids[row] for row in rows] if self.image_ids else list(range(len(rows)))

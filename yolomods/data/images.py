@@ -1,24 +1,27 @@
 """The one decoder and the one resize that training, scoring and prediction share."""
 
+import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from yolomods.boxes import PAD_VALUE, Letterbox
-from yolomods.errors import UserError, first_line, listed
-from yolomods.files import visible_files
+from yolomods.data.orientation import TRANSPOSITIONS, Header, swapped, turned
+from yolomods.errors import UserError, first_line
 
 Pixels = NDArray[np.uint8]
 """(H, W, 3) RGB."""
 Picture = str | Path | Image.Image | Pixels
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif"})
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+# Pictures that are not read, and that a user should hear of.
+OTHER_SUFFIXES = frozenset({".heic", ".heif", ".gif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm"})
 PREPROCESSING = {
     "color": "RGB",
     "divide_by": 255,
@@ -28,59 +31,49 @@ PREPROCESSING = {
     "letterbox": "centred",
     "pad_value": PAD_VALUE,
 }
+# Pillow's decoders report a damaged file in all of these ways.
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, TypeError, EOFError, RuntimeError, OverflowError, struct.error)
 
 
-def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def is_picture(path: Path | str) -> bool:
+    return str(path).lower().endswith(SUFFIXES)
 
 
-def find_pictures(folder: Path) -> list[Path]:
-    """Every picture in a folder and its subfolders, sorted."""
-    return [path for path in visible_files(folder) if is_picture(path)]
-
-
-def require_distinct_stems(pictures: list[Path]) -> None:
-    """Refuse `a.jpg` beside `a.png`: label files know a picture only by its stem."""
-    found: dict[Path, Path] = {}
-    for picture in pictures:
-        other = found.setdefault(picture.with_suffix(""), picture)
-        if other != picture:
-            raise UserError(f"{listed([other, picture.name])} would share one label file. Rename or remove one.")
-
-
-def upright_size(path: Path) -> tuple[int, int]:
-    """A picture's width and height after EXIF rotation, from its header."""
-    with _opened(path) as image:
-        return _upright_size(image)
-
-
-def checked_size(path: Path, declared: tuple[float, float], source: object) -> tuple[int, int]:
-    """A picture's upright size, which must be the one that its labels were drawn for. A declared 0 means unknown."""
-    size = upright_size(path)
-    if all(declared) and declared != size:
-        cause = "its EXIF rotation was ignored" if declared == size[::-1] else "it was resized"
-        raise UserError(
-            f"{source} describes a picture of {declared[0]:g}x{declared[1]:g}, but {path.name} is {size[0]}x{size[1]}: "
-            f"perhaps {cause}. Correct the size, and the boxes if need be."
-        )
-    return size
+def read_header(path: Path) -> Header:
+    """A picture's upright size and its orientation, without decoding it."""
+    with opened(path) as image:
+        return Header(swapped(image.size, _pending_turn(image)), _orientation(image))
 
 
 def read_picture(picture: Picture) -> Image.Image:
     """A picture at full size, upright and in RGB."""
-    with _opened(picture) as image:
-        return _to_rgb(image)
+    with opened(picture) as image:
+        turn = _pending_turn(image)
+        return turned(_to_rgb(image), turn)
 
 
 def read_resized(picture: Picture, size: int) -> tuple[Pixels, Letterbox]:
     """A picture with its long side scaled to `size`, and where it would lie in a square of that size."""
-    with _opened(picture) as image:
-        place = Letterbox.fit(*_upright_size(image), size)
+    with opened(picture) as image:
+        turn = _pending_turn(image)
+        place = Letterbox.fit(*swapped(image.size, turn), size)
         if image is not picture:
             # A large JPEG decodes faster at reduced size. Twice the target leaves the result all but unchanged.
             scale = 2 * size / max(image.size)
             image.draft(None, (max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
-        return np.asarray(_to_rgb(image).resize((place.width, place.height), Image.Resampling.BILINEAR)), place
+        upright = turned(_to_rgb(image), turn)
+        return np.asarray(upright.resize((place.width, place.height), Image.Resampling.BILINEAR)), place
+
+
+def read_stretched(path: Path, size: tuple[int, int]) -> Image.Image:
+    """A picture at exactly this upright size, whatever its shape, for comparing it with another."""
+    with opened(path) as image:
+        turn = _pending_turn(image)
+        width, height = swapped(size, turn)
+        reduced = image.draft(None, (2 * width, 2 * height))
+        # The last row and column of a reduced JPEG may be partial.
+        region = reduced[1] if reduced else None
+        return turned(_to_rgb(image).resize((width, height), Image.Resampling.BILINEAR, region), turn)
 
 
 def pad_to_square(pixels: Pixels, place: Letterbox, size: int) -> Pixels:
@@ -95,7 +88,7 @@ def as_batch(pictures: Sequence[Pixels]) -> Tensor:
 
 
 @contextmanager
-def _opened(picture: Picture) -> Iterator[Image.Image]:
+def opened(picture: Picture) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
         yield picture
     elif isinstance(picture, np.ndarray):
@@ -106,23 +99,38 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         try:
             with Image.open(picture) as image:
                 yield image
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise UserError(f"Cannot read the picture {picture}: {first_line(error)}") from error
+        except Image.DecompressionBombError as error:
+            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+            raise UserError(f"{picture} has more than {limit:,} pixels, the limit. Cut it into tiles.") from error
+        except UnidentifiedImageError as error:
+            raise UserError(f"Cannot read the picture {picture}: it is empty, damaged or of another kind.") from error
+        except DECODING_ERRORS as error:
+            raise UserError(f"Cannot read the picture {picture}: {first_line(error).removesuffix('.')}.") from error
     else:
         raise UserError(f"A picture must be a path, a PIL image or an RGB array, not a {type(picture).__name__}.")
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # Pillow turns a TIFF's size itself. PNG's own getexif would decode the whole picture.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    turned = image.format != "TIFF" and orientation in (5, 6, 7, 8)
-    return (image.height, image.width) if turned else image.size
+def _orientation(image: Image.Image) -> int:
+    # Viewers show a picture with a broken EXIF block as it is stored.
+    with suppress(*DECODING_ERRORS):
+        # PNG's own getexif would decode the whole picture.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        if orientation in TRANSPOSITIONS:
+            return int(orientation)
+    return 1
+
+
+def _pending_turn(image: Image.Image) -> int:
+    # Pillow turns a TIFF itself, its size included.
+    return 1 if image.format == "TIFF" else _orientation(image)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I;16"):
-        upright = Image.fromarray(np.rint(np.asarray(upright) / 257).astype(np.uint8))
-    elif upright.mode in ("I", "F"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        image = Image.fromarray(np.rint(np.asarray(image, np.float32) / 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):
         raise UserError("32-bit pixels have no fixed range. Save the picture with 8 or 16 bits.")
-    return upright.convert("RGB")
+    elif image.mode == "P" and "transparency" in image.info:
+        # Pillow warns on the direct way.
+        image = image.convert("RGBA")
+    return image.convert("RGB")

@@ -76,7 +76,8 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Recolouring):
                 pixels = each.apply(pixels, rng)
-        return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), "image_id": index}
+        names = {"image_id": index, "file_name": str(self.split.path(index))}
+        return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), **names}
 
     def _choose(self, rng: Generator) -> list[Augmentation]:
         return [each for each in self.augmentations if rng.random() < each.p]
@@ -98,7 +99,7 @@ class TrainingSamples(Dataset[Item]):
         return warp(sample, movement, self.imgsz)
 
     def _resized(self, index: int) -> tuple[Sample, Letterbox]:
-        pixels, place = self._cache.get(index) or read_resized(self.split.paths[index], self.imgsz)
+        pixels, place = self._cache.get(index) or read_resized(self.split.path(index), self.imgsz)
         if index not in self._cache and pixels.nbytes <= self._cache_room:
             self._cache[index] = pixels, place
             self._cache_room -= pixels.nbytes
@@ -117,13 +118,14 @@ class ScoringSamples(Dataset[Item]):
         return len(self.split)
 
     def __getitem__(self, index: int) -> Item:
-        pixels, place = read_resized(self.split.paths[index], self.imgsz)
+        pixels, place = read_resized(self.split.path(index), self.imgsz)
         truth = self.split.truth(index)
         boxes, labels = truth.wanted()
         target = {
             "boxes": place.to_canvas(torch.from_numpy(boxes)),
             "labels": torch.from_numpy(labels),
             "image_id": index,
+            "file_name": str(self.split.path(index)),
             "letterbox": place,
             "truth": truth,
         }

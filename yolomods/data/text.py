@@ -8,28 +8,45 @@ from typing import Any
 
 import yaml
 
+from yolomods.data.limits import MAX_YAML_BYTES, MAX_YAML_NESTING, MAX_YAML_VALUES
 from yolomods.errors import UserError
 
 # How YAML spells "no value".
 NOTHING = ("", "~", "null", "None")
 
 
-def read_text(path: Path) -> str:
-    content = path.read_bytes()
+def read_bytes(path: Path, limit: int) -> bytes:
+    if (size := path.stat().st_size) > limit:
+        raise UserError(f"{path} has {size:,} bytes, and the limit for a file of its kind is {limit:,}.")
+    return path.read_bytes()
+
+
+def read_text(path: Path, limit: int) -> str:
+    content = read_bytes(path, limit)
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
 
 
-def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, stripped."""
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    return [(number, line) for number, line in enumerate(map(str.strip, text.splitlines()), 1) if line]
 
 
 def clean_name(name: str) -> str:
     """A name without the differences that nobody can see: spaces around it, and accents that macOS stores apart."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def folded(name: str) -> str:
+    """A file's name as Windows and macOS compare it."""
+    return clean_name(name).casefold()
+
+
+def printable(path: object) -> str:
+    """One line of valid text, also for a file that an archive named in another encoding."""
+    return str(path).encode(errors="backslashreplace").decode().replace("\n", "\\n").replace("\r", "\\r")
 
 
 def require_unique_keys(mapping: yaml.Node, where: str = "") -> None:
@@ -48,8 +65,10 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path, loader: type[yaml.BaseLoader] = _TextLoader) -> Any:
+    text = read_text(path, MAX_YAML_BYTES)
     try:
-        return yaml.load(read_text(path), loader)
+        _require_limits(text, path)
+        return yaml.load(text, loader)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply, or holds an alias inside itself.") from None
     except yaml.YAMLError as error:
@@ -57,3 +76,29 @@ def read_yaml(path: Path, loader: type[yaml.BaseLoader] = _TextLoader) -> Any:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}," if mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from error
+
+
+def _require_limits(text: str, path: Path) -> None:
+    """Count the values as they would be with every alias written out, before anything is built."""
+
+    def weight(event: yaml.Event) -> int:
+        return 1 + len(getattr(event, "value", "")) // 100
+
+    values, anchored = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = values - before
+        elif isinstance(event, yaml.AliasEvent):
+            values += anchored.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = weight(event)
+            values += weight(event)
+        if len(opened) > MAX_YAML_NESTING:
+            raise UserError(f"{path} is nested too deeply: the limit is {MAX_YAML_NESTING} levels.")
+        if values > MAX_YAML_VALUES:
+            raise UserError(f"{path} holds, or its aliases expand to, more than {MAX_YAML_VALUES:,} values.")

@@ -2,120 +2,141 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from lxml import etree
 
-from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
-from yolomods.data.images import checked_size, require_distinct_stems, upright_size
-from yolomods.data.pairing import nearest
-from yolomods.data.splits import SPLITS, folder_split, group_by_folder, in_split, split_name
-from yolomods.data.text import clean_name, read_lines
-from yolomods.errors import UserError
+from yolomods.data.assembly import TOO_MANY_BOXES, Annotation, Assembly, Labelled
+from yolomods.data.dataset import Dataset
+from yolomods.data.findings import Kind, refusal
+from yolomods.data.limits import MAX_BOXES, MAX_CLASSES, MAX_LABEL_BYTES
+from yolomods.data.listings import discover_splits
+from yolomods.data.pairing import LabelFiles, PictureIndex
+from yolomods.data.splits import folder_split
+from yolomods.data.text import clean_name, read_bytes
+from yolomods.errors import UserError, listed
 from yolomods.progress import progress
 
 MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-class _Annotation(NamedTuple):
-    size: tuple[int, int]
-    objects: list[tuple[str, Labelled]]
-
-
-def read_voc(root: Path, pictures: Sequence[Path], xml_files: Sequence[Path]) -> Dataset:
+def read_voc(root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly) -> Dataset:
     """Classes are numbered in the sorted order of their names, over all splits."""
-    notes = Notes()
+    findings = assembly.findings
     pictures = [picture for picture in pictures if picture.parent.name not in MASK_FOLDERS]
-    require_distinct_stems(pictures)
-    by_stem = defaultdict(list)
-    for picture in pictures:
-        by_stem[picture.stem].append(picture)
-
-    # By the XML file's own name: its <filename> is often stale.
-    annotations: dict[Path, _Annotation] = {}
-    for file in progress(xml_files, "Reading labels", "file"):
-        split = folder_split(file, root)
-        candidates = [each for each in by_stem[file.stem] if in_split(each, split, root)]
-        found = nearest(candidates, file, split, root)
-        if found is None:
-            notes.add("Label files with no picture", file)
-        elif found in annotations:
-            raise UserError(f"{found} has two label files, of which one is {file}. Remove one.")
-        else:
-            annotations[found] = _read_xml(file, found)
-    class_names = sorted({name for annotation in annotations.values() for name, _ in annotation.objects})
-    if not class_names:
-        raise UserError(f"No XML file in {root} has both an <object> and a picture of the same name.")
-    labels = {name: label for label, name in enumerate(class_names)}
-
-    def labelled(picture: Path) -> LabelledPicture:
-        if picture not in annotations:
-            notes.add("Pictures with no label file, taken as background", picture)
-            return LabelledPicture(picture, upright_size(picture), [])
-        size, objects = annotations[picture]
-        return LabelledPicture(picture, size, [each._replace(label=labels[name]) for name, each in objects])
+    label_files, ambiguous = _pair(root, files, pictures, assembly)
+    groups = discover_splits(root, files, pictures, assembly)
 
     # A folder in which nothing is labelled holds illustrations or results, not backgrounds.
-    labelled_folders = {picture.parent for picture in annotations}
+    labelled_folders = {picture.parent for picture in chain(label_files, ambiguous)}
+    missing = {}
+    for name, group in groups.items():
+        if members := [picture for picture in group if picture.parent in labelled_folders]:
+            for picture in sorted(set(group) - set(members)):
+                findings.add(Kind.UNLABELLED_FOLDER, picture)
+            groups[name] = members
+        if group and not any(picture in label_files or picture in ambiguous for picture in group):
+            missing[name] = f"The split '{name}' has no labels: none of its pictures has an XML file."
+
+    in_use = set(chain(*(group for name, group in groups.items() if name not in missing)))
+    rows, labels = {}, dict[str, int]()
+    # Also those that no split lists, so that the classes do not depend on the lists.
+    for picture in progress(dict.fromkeys(chain(*groups.values(), label_files)), "Reading labels"):
+        file = label_files.get(picture)
+        if file is None and picture in in_use and picture not in ambiguous:
+            findings.add(Kind.NO_LABEL_FILE, picture)
+        annotation = _read_xml(file, labels, assembly) if file else Annotation()
+        rows[picture] = assembly.add(picture, annotation, faulty=picture in ambiguous)
+    if not labels:
+        errors = [each for each in findings if each.kind.severity == "error"]
+        raise refusal(errors) if errors else UserError(f"No XML file in {root} has both an <object> and a picture.")
+    places = {name: place for place, name in enumerate(sorted(labels))}
+    members_of = {name: [rows[picture] for picture in group] for name, group in groups.items()}
+    splits = assembly.splits(members_of, [places[name] for name in labels])
+    return Dataset(root, len(places), list(places), splits, findings, missing=missing)
+
+
+def _pair(
+    root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly
+) -> tuple[dict[Path, Path], set[Path]]:
+    """Each picture's XML file, by that file's own name, because its <filename> is often stale; and those in doubt."""
+    finder, owners = LabelFiles(assembly.disk, root, ".xml"), defaultdict(list)
     for picture in pictures:
-        if picture.parent not in labelled_folders:
-            notes.add("Pictures left out, in folders where none is labelled", picture)
-    groups = _image_sets(xml_files, by_stem, root) or group_by_folder(pictures, root)
-    members = {name: [each for each in group if each.parent in labelled_folders] for name, group in groups.items()}
-    rows = {picture: labelled(picture) for picture in dict.fromkeys(chain(*members.values()))}
-    for picture in sorted(annotations.keys() - rows.keys()):
-        notes.add("Labelled pictures that no split lists", picture)
-    splits = {name: Split([rows[picture] for picture in group], notes) for name, group in members.items() if group}
-    missing = {name: f"No picture in the split '{name}' has an XML file." for name in members.keys() - splits.keys()}
-    return Dataset(root, len(class_names), class_names, splits, notes, missing=missing)
+        for file in finder.of(picture):
+            owners[file].append(picture)
+    strays = [file for file in files if file.suffix.lower() == ".xml" and file not in owners]
+    index = PictureIndex(pictures if strays else [], root)
+    for file in strays:
+        # One that lies among its folder's paired files has lost its picture, and must not take another folder's.
+        if file not in finder.seen:
+            owners[file] = index.by_stem(file.stem, file.parent, folder_split(file.parent, root))
+        if not owners[file]:
+            assembly.findings.add(Kind.ORPHAN, file)
 
-
-def _image_sets(xml_files: Sequence[Path], by_stem: Mapping[str, list[Path]], root: Path) -> dict[str, list[Path]]:
-    """The splits that `ImageSets/Main` lists, beside each folder of XML files."""
-    groups: dict[str, list[Path]] = defaultdict(list)
-    for folder in sorted({file.parent.parent for file in xml_files}):
-        for listing in sorted(folder.glob("ImageSets/Main/*.txt")) if folder.is_relative_to(root) else []:
-            name = split_name(listing.stem)
-            if name not in (*SPLITS, "trainval"):
+    label_files, ambiguous = dict[Path, Path](), set()
+    for file, found in owners.items():
+        for picture in found:
+            if len(found) > 1:
+                detail = f"{listed(found)} would share one label file, {file}. Rename or remove all but one."
+            elif label_files.setdefault(picture, file) != file:
+                detail = f"{picture} has two label files: {label_files[picture]} and {file}. Remove one."
+            else:
                 continue
-            for line in read_lines(listing):
-                picture = nearest(by_stem.get(line) or by_stem.get(Path(line).stem, []), listing, None, root)
-                if picture is None:
-                    raise UserError(f"{listing} lists '{line}', but there is no picture of that name.")
-                groups[name].append(picture)
-    return groups
+            assembly.findings.add(Kind.AMBIGUOUS, picture, None, detail, picture=picture)
+            ambiguous.add(picture)
+    return label_files, ambiguous
 
 
-def _read_xml(file: Path, picture: Path) -> _Annotation:
+def _read_xml(file: Path, labels: dict[str, int], assembly: Assembly) -> Annotation:
+    """`labels` numbers the classes as they come."""
     try:
-        tree = etree.fromstring(file.read_bytes(), etree.XMLParser(resolve_entities=False, remove_comments=True))
+        assembly.disk.stamp(file)
+        tree = _parse(read_bytes(file, MAX_LABEL_BYTES))
+    except (UserError, OSError) as error:
+        return Annotation(file, faults=[(None, error)])
     except etree.XMLSyntaxError as error:
-        raise UserError(f"{file} is not valid XML: {error.msg}") from error
-    if tree.tag != "annotation":
-        raise UserError(f"{file} is not a Pascal VOC file: its root is <{tree.tag!s}>, not <annotation>.")
-    declared = [tree.findtext(f"size/{side}", "").strip() for side in ("width", "height")]
-    width, height = (int(side) if side.isdecimal() else 0 for side in declared)
-    objects = []
-    for number, element in enumerate(tree.findall("object"), 1):
-        where = f"{file}, object {number}"
-        name = clean_name(element.findtext("name", ""))
+        hint = " Save it as UTF-8, or declare its encoding." if "encod" in error.msg.lower() else ""
+        return Annotation(file, faults=[(error.lineno, f"it is not valid XML: {error.msg}.{hint}")])
+    width, height = (_number(tree.findtext(f"size/{side}", "")) or 0 for side in ("width", "height"))
+    annotation = Annotation(file, declared_size=(width, height))
+    for element in tree.findall("object"):
+        line, name = element.sourceline, clean_name(element.findtext("name", ""))
+        texts = [element.findtext(f"bndbox/{tag}", "").strip() for tag in CORNERS]
         if not name:
-            raise UserError(f"{where}: the object has no <name>.")
-        x1, y1, x2, y2 = (_coordinate(element, tag, where) for tag in ("xmin", "ymin", "xmax", "ymax"))
-        box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-        objects.append((name, Labelled(box, 0, where, ignored=element.findtext("difficult", "").strip() == "1")))
-    return _Annotation(checked_size(picture, (width, height), file), objects)
+            annotation.faults.append((line, "the object has no <name>."))
+        elif name not in labels and len(labels) == MAX_CLASSES:
+            raise UserError(f"{file} names one class more than {MAX_CLASSES:,}, which is the limit.")
+        elif wrong := [(tag, text) for tag, text in zip(CORNERS, texts, strict=True) if _number(text) is None]:
+            tag, text = wrong[0]
+            annotation.faults.append((line, f"the object's <bndbox> needs a number in <{tag}>, not '{text[:30]}'."))
+        else:
+            x1, y1, x2, y2 = map(float, texts)
+            if x2 < x1 or y2 < y1:
+                assembly.findings.add(Kind.SWAPPED_CORNERS, file, line)
+            box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
+            difficult = element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
+            annotation.objects.append(Labelled(box, labels.setdefault(name, len(labels)), line, difficult))
+    return annotation
 
 
-def _coordinate(element: etree._Element, tag: str, where: str) -> float:
-    text = element.findtext(f"bndbox/{tag}", "").strip()
+def _parse(content: bytes) -> Any:
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    tree: Any = etree.fromstring(content.lstrip(), parser)
+    if next(tree.iter(etree.Entity), None) is not None:
+        raise UserError("it uses XML entities of its own, which are not expanded. Write their text out.")
+    if tree.tag != "annotation":
+        raise UserError(f"it is not a Pascal VOC file: its root is <{tree.tag!s}>, not <annotation>.")
+    if len(tree) > MAX_BOXES and tree.xpath("count(object)") > MAX_BOXES:
+        raise UserError(TOO_MANY_BOXES)
+    return tree
+
+
+def _number(text: str) -> float | None:
     try:
-        value = float(text)
+        return value if math.isfinite(value := float(text)) else None
     except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise UserError(f"{where}: the object's <bndbox> needs a number in <{tag}>, not '{text[:30]}'.")
-    return value
+        return None

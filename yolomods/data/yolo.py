@@ -3,113 +3,150 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
-from yolomods.data.dataset import Dataset, Labelled, LabelledPicture, Notes, Split
-from yolomods.data.images import require_distinct_stems, upright_size
-from yolomods.data.text import read_text
-from yolomods.errors import UserError
+from yolomods.data.assembly import TOO_MANY_BOXES, Annotation, Assembly, Labelled
+from yolomods.data.dataset import Dataset
+from yolomods.data.disk import Disk
+from yolomods.data.findings import Kind
+from yolomods.data.limits import MAX_BOXES, MAX_CLASSES, MAX_LABEL_BYTES
+from yolomods.data.orientation import Box
+from yolomods.data.pairing import LabelFiles
+from yolomods.data.splits import SPLITS, TRAIN_AND_VAL, split_name
+from yolomods.data.text import clean_name, numbered_lines
+from yolomods.errors import UserError, listed
 from yolomods.progress import progress
 
-CLASS_LIST = "classes.txt"
-MAX_CLASSES = 10_000
+CLASS_LISTS = ("classes.txt", "_darknet.labels")
 # A box may hang over the edge, but a larger value is in pixels or percent.
 MAX_COORDINATE = 1.5
 
 
-def read_yolo(root: Path, pictures: Mapping[str, list[Path]], class_names: Sequence[str] | None) -> Dataset:
-    """Read each split's pictures. Without `class_names`, the classes run up to the highest one in the labels."""
-    notes = Notes()
-    splits, missing = {}, {}
-    for name, paths in pictures.items():
-        require_distinct_stems(paths)
-        label_files = [label_file(path) for path in paths]
-        if not any(label_files):
-            # A test split often comes without labels, and must not stand in the way of the others.
-            missing[name] = (
-                f"The split '{name}' has no labels: {paths[0]} has no .txt file beside it, or under 'labels' "
-                "in place of 'images', and nor has any other picture."
-            )
-            continue
-        labelled = []
-        for index, path in enumerate(progress(paths, f"Reading {name}")):
-            size, file = upright_size(path), label_files[index]
-            if file is None:
-                notes.add("Pictures with no label file, taken as background", path)
-            objects = read_label_file(file, size, class_names) if file else []
-            labelled.append(LabelledPicture(path, size, objects))
-        splits[name] = Split(labelled, notes)
-        _note_orphans({file for file in label_files if file}, notes)
-    if not splits:
+def read_yolo(
+    root: Path,
+    groups: Mapping[str, Sequence[Path]],
+    class_names: Sequence[str] | None,
+    assembly: Assembly,
+    num_classes: int | None = None,
+) -> Dataset:
+    """Read each split's pictures. With neither names nor a number, the classes run up to the highest in the labels."""
+    findings, finder = assembly.findings, LabelFiles(assembly.disk, root, ".txt")
+    num_classes = len(class_names) if class_names else num_classes
+    label_files = {picture: text_labels(finder, picture) for picture in chain(*groups.values())}
+    # A test split often comes without labels, and must not stand in the way of the others.
+    missing = {
+        name: f"The split '{name}' has no labels: {pictures[0]} has no .txt file beside it, or under 'labels' "
+        "in place of 'images', and nor has any other picture."
+        for name, pictures in groups.items()
+        if pictures and not any(label_files[picture] for picture in pictures)
+    }
+    if len(missing) == len(groups):
         raise UserError(next(iter(missing.values())))
+    in_use = set(chain(*(pictures for name, pictures in groups.items() if name not in missing)))
+
+    rows, owners = {}, dict[Path, Path]()
+    for picture, files in progress(label_files.items(), "Reading labels"):
+        if not files and picture in in_use:
+            findings.add(Kind.NO_LABEL_FILE, picture)
+        for second in files[1:]:
+            findings.add(Kind.SECOND_LABEL_FILE, second, None, f"{files[0]} is read. Remove the one that is stale.")
+        rival = owners.setdefault(files[0], picture) if files else picture
+        if rival != picture:
+            detail = f"{listed([rival, picture])} would share one label file. Rename or remove one."
+            findings.add(Kind.AMBIGUOUS, picture, None, detail, picture=picture)
+        annotation = read_label_file(files[0], num_classes, assembly.disk) if files else Annotation()
+        rows[picture] = assembly.add(picture, annotation, faulty=rival != picture)
+    for file in finder.orphans():
+        if not is_class_list(file) and split_name(file.stem) not in (*SPLITS, TRAIN_AND_VAL):
+            findings.add(Kind.ORPHAN, file)
+    splits = assembly.splits({name: [rows[picture] for picture in pictures] for name, pictures in groups.items()})
     highest = max(int(split.objects.labels.max(initial=0)) for split in splits.values())
-    return Dataset(root, len(class_names) if class_names else highest + 1, class_names, splits, notes, missing=missing)
+    return Dataset(root, num_classes or highest + 1, class_names, splits, findings, missing=missing)
 
 
-def read_label_file(path: Path, size: tuple[int, int], class_names: Sequence[str] | None) -> list[Labelled]:
-    objects = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        row = line.partition("#")[0].strip()
-        if row:
-            where = f"{path}, line {number}"
-            label, *coordinates = _numbers(row, where)
-            objects.append(Labelled(_box(coordinates, size, where), _class(label, class_names, where), where))
-    return objects
+def text_labels(finder: LabelFiles, picture: Path) -> list[Path]:
+    return [file for file in finder.of(picture) if not is_class_list(file)]
 
 
-def label_file(picture: Path) -> Path | None:
-    """The file under `labels` in place of the last `images` folder, or else beside the picture."""
-    folders = picture.parent.parts
-    places = [picture.parent]
-    for depth, folder in enumerate(folders):
-        if folder.lower() == "images":
-            places[:-1] = [Path(*folders[:depth], name, *folders[depth + 1 :]) for name in ("labels", "Labels")]
-    candidates = (place / (picture.stem + suffix) for place in places for suffix in (".txt", ".TXT"))
-    return next((file for file in candidates if file.name.lower() != CLASS_LIST and file.is_file()), None)
+def is_class_list(file: Path) -> bool:
+    return file.name.lower() in CLASS_LISTS or file.suffix.lower() == ".names"
 
 
-def _note_orphans(used: set[Path], notes: Notes) -> None:
-    for folder in sorted({file.parent for file in used}):
-        for file in sorted(set(folder.glob("[!.]*.txt")) - used - {folder / CLASS_LIST}):
-            notes.add("Label files with no picture in their split", file)
+def read_class_lists(files: Sequence[Path], disk: Disk) -> list[str] | None:
+    """The names in `classes.txt` or Darknet's like of it. LabelImg adds to the list as it goes, folder by folder."""
+    lists = {
+        file: [clean_name(line) for _, line in numbered_lines(disk.text(file, MAX_LABEL_BYTES))]
+        for file in filter(is_class_list, files)
+    }
+    lists = {file: names for file, names in lists.items() if file.suffix.lower() == ".txt"} or lists
+    longest = max(lists.values(), key=len, default=[])
+    if any(names != longest[: len(names)] for names in lists.values()):
+        raise UserError(f"These files list different classes: {listed(lists)}. Make them agree.")
+    if len(longest) > MAX_CLASSES:
+        raise UserError(f"{listed(lists)} lists more than {MAX_CLASSES:,} classes, which is the limit.")
+    return longest or None
 
 
-def _numbers(row: str, where: str) -> list[float]:
+def read_label_file(file: Path, num_classes: int | None, disk: Disk) -> Annotation:
+    annotation = Annotation(file, in_fractions=True)
+    try:
+        text = disk.text(file, MAX_LABEL_BYTES)
+    except (UserError, OSError) as error:
+        return Annotation(file, faults=[(None, error)])
+    for number, line in enumerate(text.splitlines(), 1):
+        # A spreadsheet adds quotes, and separators for empty cells.
+        if not (row := line.partition("#")[0].replace('"', "").strip(" \t\xa0,;")):
+            continue
+        if len(annotation.objects) + len(annotation.faults) == MAX_BOXES:
+            return Annotation(file, faults=[(None, TOO_MANY_BOXES)])
+        try:
+            label, *coordinates = _numbers(row)
+            annotation.objects.append(Labelled(_box(coordinates), _class(label, num_classes), number))
+        except UserError as error:
+            annotation.faults.append((number, str(error)))
+    return annotation
+
+
+def _numbers(row: str) -> list[float]:
+    fields = row.split()
     # Commas separate where nothing else does, or where a space follows. Otherwise they are decimal marks.
-    if len(row.split()) == 1 and ";" not in row:
+    if len(fields) == 1 and ";" not in row:
         fields = row.split(",")
         if "." not in row and len(fields) > 5:
-            raise UserError(f"{where}: commas could be separators or decimal marks. Separate the values by spaces.")
-    else:
-        fields = [field.replace(",", ".") for field in re.split(r",?\s+|\s*;\s*", row)]
+            raise UserError("commas could be separators or decimal marks. Separate the values by spaces.")
+    elif "," in row or ";" in row:
+        fields = [field.replace(",", ".") for field in re.split(r",?\s+", row.replace(";", " "))]
     try:
         values = [float(field) for field in fields]
     except ValueError:
-        raise UserError(f"{where}: expected numbers as 'class cx cy w h', not '{row[:60]}'.") from None
+        values = []
+    if not values:
+        raise UserError(f"expected numbers as 'class cx cy w h', not {row[:60]!r}.")
     if not all(map(math.isfinite, values)):
-        raise UserError(f"{where}: '{row[:60]}' holds a value that is not finite.")
+        raise UserError(f"'{row[:60]}' holds a value that is not finite.")
     return values
 
 
-def _class(value: float, class_names: Sequence[str] | None, where: str) -> int:
+def _class(value: float, num_classes: int | None) -> int:
     if not value.is_integer() or not 0 <= value < MAX_CLASSES:
-        raise UserError(f"{where}: the class must be a whole number from 0 to {MAX_CLASSES - 1}, not {value:g}.")
-    if class_names and value >= len(class_names):
-        raise UserError(f"{where}: class {value:g} has no name; the {len(class_names)} names count from 0.")
+        raise UserError(f"the class must be a whole number from 0 to {MAX_CLASSES - 1}, not {value:g}.")
+    if num_classes and value >= num_classes:
+        raise UserError(
+            f"class {value:g} has no name; the {num_classes} names count from 0. Was the list of classes overwritten?"
+        )
     return int(value)
 
 
-def _box(values: list[float], size: tuple[int, int], where: str) -> tuple[float, float, float, float]:
+def _box(values: list[float]) -> Box:
     if len(values) != 4 and (len(values) < 6 or len(values) % 2):
         hint = " Is the last one a confidence?" if len(values) == 5 else ""
-        raise UserError(f"{where}: {len(values) + 1} values are neither a box (5) nor a polygon (7, 9, ...).{hint}")
+        raise UserError(f"{len(values) + 1} values are neither a box (5) nor a polygon (7, 9, ...).{hint}")
     if max(map(abs, values)) > MAX_COORDINATE:
-        raise UserError(f"{where}: coordinates must be fractions of the picture's size, not {max(values, key=abs):g}.")
-    if len(values) == 4:
-        x, y, width, height = values
-        if width < 0 or height < 0:
-            raise UserError(f"{where}: the width or height is negative.")
-        x1, y1, x2, y2 = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-    else:
-        x1, y1, x2, y2 = min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2])
-    return x1 * size[0], y1 * size[1], x2 * size[0], y2 * size[1]
+        raise UserError(f"coordinates must be fractions of the picture's size, not {max(values, key=abs):g}.")
+    if len(values) > 4:
+        return min(values[0::2]), min(values[1::2]), max(values[0::2]), max(values[1::2])
+    x, y, width, height = values
+    if width < 0 or height < 0:
+        raise UserError("the width or height is negative.")
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2

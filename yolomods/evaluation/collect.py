@@ -9,6 +9,7 @@ from torch import Tensor
 
 from yolomods.boxes import Detections, on_cpu
 from yolomods.data.dataset import Truth
+from yolomods.errors import NotFinite, listed
 from yolomods.heads import Targets
 from yolomods.model import Detector
 
@@ -24,9 +25,12 @@ def collect(
 
     `class_order` turns the model's labels into the data's.
     """
-    batch = model.detect(
-        images, conf=SCORING_CONF, iou=SCORING_IOU, max_det=max(max_det, KEPT_PER_PICTURE), multi_label=True
-    )
+    try:
+        batch = model.detect(
+            images, conf=SCORING_CONF, iou=SCORING_IOU, max_det=max(max_det, KEPT_PER_PICTURE), multi_label=True
+        )
+    except NotFinite as error:
+        raise NotFinite(f"{error} The batch held: {listed(picture_names(targets), len(targets))}.") from None
     pairs = []
     for found, target in zip(map(on_cpu, batch), targets, strict=True):
         if class_order is not None:
@@ -36,6 +40,17 @@ def collect(
         else:
             pairs.append((_plain_truth(target), found))
     return pairs
+
+
+def picture_names(targets: Targets) -> list[str]:
+    """For messages. Someone else's loader may give only an `image_id`, or nothing."""
+
+    def name(place: int, target: Mapping[str, Any]) -> str:
+        if "file_name" in target:
+            return str(target["file_name"])
+        return f"image_id {target['image_id']}" if "image_id" in target else f"number {place} of the batch"
+
+    return [name(*each) for each in enumerate(targets, 1)]
 
 
 def _plain_truth(target: Mapping[str, Any]) -> Truth:

@@ -1,16 +1,16 @@
 """Charts of training and of scores."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from yolomods.evaluation.scores import Scores
+from yolomods.figures import figure_in
+from yolomods.fonts import legible
 
 # More classes than this cannot be told apart in a legend, or read in cells.
 MAX_NAMED_CLASSES = 20
@@ -25,7 +25,7 @@ HISTORY_PANELS = {
 
 
 def plot_history(path: Path, history: Sequence[Mapping[str, float]]) -> None:
-    with _figure(path, 12, 6.5) as figure:
+    with figure_in(path, 12, 6.5) as figure:
         for axes, (title, series) in zip(figure.subplots(2, 3).flat, HISTORY_PANELS.items(), strict=True):
             for key, name in series.items():
                 rows = [row for row in history if key in row]
@@ -40,9 +40,11 @@ def plot_history(path: Path, history: Sequence[Mapping[str, float]]) -> None:
 
 def plot_precision_recall(path: Path, scores: Scores) -> None:
     recall = np.linspace(0, 1, scores.precision_curves.shape[1])
-    scored = [(each, curve) for each, curve in zip(scores.classes, scores.precision_curves, strict=True) if each.labels]
+    names = legible([each.name for each in scores.classes])
+    classes = (replace(each, name=name) for each, name in zip(scores.classes, names, strict=True))
+    scored = [(each, curve) for each, curve in zip(classes, scores.precision_curves, strict=True) if each.labels]
     named = len(scored) <= MAX_NAMED_CLASSES
-    with _figure(path, 9, 5.5) as figure:
+    with figure_in(path, 9, 5.5, names) as figure:
         axes = figure.subplots()
         lines = axes.plot(recall, np.mean([curve for _, curve in scored], 0), color="black", linewidth=2.5, zorder=3)
         texts = [f"Mean: {scores.map50:.3f}"]
@@ -62,12 +64,13 @@ def plot_precision_recall(path: Path, scores: Scores) -> None:
 
 
 def plot_confusion(path: Path, counts: NDArray[np.int64], names: Sequence[str], conf: float) -> None:
+    names = legible(names)
     shown = [label for label in range(len(names)) if counts[label].any() or counts[:, label].any()]
     counts = counts[np.ix_([*shown, -1], [*shown, -1])]
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     texts, ticks = [names[label] for label in shown], range(len(counts))
     side = min(5 + 0.35 * len(shown), 20)
-    with _figure(path, side + 1.5, side) as figure:
+    with figure_in(path, side + 1.5, side, texts) as figure:
         axes = figure.subplots()
         figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the row", shrink=0.8)
         axes.set_xticks(ticks, [*texts, "(missed)"], rotation=45, ha="right", rotation_mode="anchor")
@@ -76,12 +79,3 @@ def plot_confusion(path: Path, counts: NDArray[np.int64], names: Sequence[str], 
         for row, column in zip(*counts.nonzero(), strict=True) if len(shown) <= MAX_NAMED_CLASSES else ():
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(float(column), float(row), str(counts[row, column]), ha="center", va="center", color=colour)
-
-
-@contextmanager
-def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
-    # A class may be called "$5 to $10".
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure((width, height), dpi=110, layout="constrained")
-        yield figure
-        figure.savefig(path)

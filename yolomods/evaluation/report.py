@@ -16,7 +16,7 @@ from yolomods.evaluation.confusion import confusion_matrix
 from yolomods.evaluation.evaluate import Evaluation
 from yolomods.evaluation.plots import plot_confusion, plot_precision_recall
 from yolomods.evaluation.scores import Scores
-from yolomods.files import write_json
+from yolomods.files import write_jpeg, write_json
 from yolomods.inference.drawing import contact_sheet, draw_boxes
 from yolomods.inference.results import coco_results
 
@@ -28,9 +28,10 @@ def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, An
     """Write `metrics.json`, with the `protocol` that it was measured by, `predictions.json` and three pictures."""
     scores, split = evaluation.scores, evaluation.split
     write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": {**protocol, "imgsz": evaluation.imgsz}})
+    ids = evaluation.dataset.source_ids(split)
     results = [
         row
-        for found, image_id, path in zip(evaluation.detections, split.source_ids, split.paths, strict=True)
+        for found, image_id, path in zip(evaluation.detections, ids, map(Path, split.file_names()), strict=True)
         for row in coco_results(found, image_id, path.name, evaluation.dataset.category_id)
     ]
     write_json(folder / "predictions.json", results, indent=None)
@@ -41,7 +42,7 @@ def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, An
     counts = confusion_matrix([split.truth(i) for i in range(len(split))], evaluation.detections, len(names), conf)
     plot_confusion(folder / "confusion_matrix.png", counts, names, conf)
     plot_precision_recall(folder / "precision_recall.png", scores)
-    _examples(evaluation, names, conf).save(folder / "labels_and_predictions.jpg", quality=90)
+    write_jpeg(folder / "labels_and_predictions.jpg", _examples(evaluation, names, conf))
 
 
 def score_table(scores: Scores) -> Table:
@@ -71,7 +72,7 @@ def _examples(evaluation: Evaluation, names: list[str], conf: float) -> Image.Im
     """Pictures from all over the split, each once with its labels and once with its predictions."""
     split, panels = evaluation.split, []
     for index in np.linspace(0, len(split) - 1, min(EXAMPLES, len(split))).round().astype(int).tolist():
-        pixels, place = read_resized(split.paths[index], EXAMPLE_SIZE)
+        pixels, place = read_resized(split.path(index), EXAMPLE_SIZE)
         picture = Image.fromarray(pad_to_square(pixels, place, EXAMPLE_SIZE))
         true_boxes, true_labels = split.truth(index).wanted()
         boxes = place.to_canvas(torch.from_numpy(true_boxes)).tolist()

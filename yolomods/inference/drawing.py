@@ -3,14 +3,16 @@
 import colorsys
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
-import matplotlib
 from PIL import Image, ImageDraw, ImageFont
+
+from yolomods.data.text import printable
+from yolomods.fonts import DEFAULT_FONT, font_for, legible
 
 # Captions on more boxes than this would hide the picture.
 MAX_CAPTIONS = 40
 SHEET_GAP = 6
+CAPTION_HEIGHT = 18
 
 
 def class_colour(label: int) -> tuple[int, int, int]:
@@ -29,16 +31,26 @@ def draw_boxes(
     """A copy of the picture with its boxes, the first on top, captioned unless they are very many."""
     drawn = picture.copy()
     pen = ImageDraw.Draw(drawn)
-    font, line = _font(max(max(drawn.size) // 50, 11)), max(round(max(drawn.size) / 400), 1)
+    names, size, line = legible(names), max(max(drawn.size) // 50, 11), max(round(max(drawn.size) / 400), 1)
     for box, label in zip(boxes[::-1], labels[::-1], strict=True):
         pen.rectangle(tuple(box), outline=class_colour(label), width=line)
     for index in reversed(range(len(boxes) if len(boxes) <= MAX_CAPTIONS else 0)):
         text = " ".join(names[labels[index]].split() + ([f"{scores[index]:.2f}"] if scores else []))
+        font = _font(size, font_for(names[labels[index]]))
         width, height = pen.textlength(text, font) + 4, font.size * 1.25
         left, top = max(min(boxes[index][0], drawn.width - width), 0), max(boxes[index][1] - height, 0)
         pen.rectangle((left, top, left + width, top + height), class_colour(labels[index]))
         pen.text((left + 2, top), text, "black", font)
     return drawn
+
+
+def captioned(picture: Image.Image, text: str) -> Image.Image:
+    """The picture above one line of text."""
+    text = printable(text)
+    panel = Image.new("RGB", (picture.width, picture.height + CAPTION_HEIGHT), "white")
+    panel.paste(picture)
+    ImageDraw.Draw(panel).text((2, picture.height + 2), text, "black", _font(12, font_for(text)))
+    return panel
 
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int, headings: Sequence[str] = ()) -> Image.Image:
@@ -55,5 +67,5 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int, headings: Seque
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+def _font(size: int, file: str | None = None) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file or DEFAULT_FONT, size)

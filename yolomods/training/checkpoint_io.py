@@ -17,11 +17,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         content = io.BytesIO()
         torch.save(checkpoint, content)
-        write_atomically(Path(path), content.getvalue())
+        write_atomically(Path(path), content.getbuffer())
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         try:
             return torch.load(path, map_location="cpu", weights_only=True)
+        except (FileNotFoundError, PermissionError):
+            raise
         except Exception as error:
             # A damaged pickle can fail in any way at all.
             raise UserError(f"{path} is damaged. Start a new run with --weights from last.safetensors.") from error

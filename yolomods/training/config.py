@@ -2,11 +2,10 @@
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from yolomods.errors import UserError, first_line, require_at_least
+from yolomods.errors import require_at_least
 from yolomods.files import write_atomically
 from yolomods.training.recipe import Recipe, make_recipe
 from yolomods.version import CONFIG_VERSION
@@ -45,10 +44,14 @@ class RunConfig:
     train_split: str = "train"
     val_split: str = "val"
     data_format: str | None = None
+    label_frame: str | None = None
+    skip_faulty: bool | None = None
+    keep_copies: bool | None = None
     val_every: int = 1
     save_every: int = 0
     seed: int = 0
     device: list[str] | None = None
+    sync_batchnorm: bool | None = None
     precision: str | None = None
     threads: int | None = None
     workers: int | None = None
@@ -66,16 +69,3 @@ class RunConfig:
         options = {name: value for name, value in asdict(self).items() if value is not None}
         text = yaml.safe_dump({"format_version": CONFIG_VERSION, **options}, sort_keys=False, allow_unicode=True)
         write_atomically(folder / CONFIG_FILE, text.encode())
-
-    @classmethod
-    def read(cls, folder: Path) -> "RunConfig":
-        file = folder / CONFIG_FILE
-        if not file.is_file():
-            raise UserError(f"{folder} is not a training run: it has no {CONFIG_FILE}.")
-        try:
-            options: dict[str, Any] = yaml.safe_load(file.read_bytes())
-            if options.pop("format_version") <= CONFIG_VERSION:
-                return cls(**options)
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
-            raise UserError(f"{file} is damaged: {first_line(error)}") from error
-        raise UserError(f"{file} comes from a newer release of yolomods. Upgrade to read it.")

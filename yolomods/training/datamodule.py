@@ -1,22 +1,36 @@
 """A folder of labelled pictures as a Lightning data module."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 from yolomods.data.augmentation import build_augmentations
-from yolomods.data.dataset import Split
+from yolomods.data.dataset import Dataset, Split
 from yolomods.data.discover import read_dataset
+from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, write_division
+from yolomods.data.findings import FINDINGS_FILE, summary_lines, write_findings
 from yolomods.data.samples import Item, ScoringSamples, TrainingSamples, collate
+from yolomods.data.selection import (
+    DIVISION_SEED,
+    Selection,
+    changes,
+    require_sound,
+    select_for_scoring,
+    select_for_training,
+    undivided_split,
+)
+from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
-from yolomods.hardware import default_workers
+from yolomods.hardware import default_workers, in_process_group
 from yolomods.training.length import planned_epochs
 from yolomods.training.recipe import make_recipe
 
@@ -37,6 +51,9 @@ class EpochSampler(DistributedSampler[tuple[int, int]]):
 class DetectionDataModule(LightningDataModule):
     """Reads YOLO, Pascal VOC or COCO data, and serves uint8 batches of `(images, targets)`.
 
+    Before the first step it decodes every picture once, divides data that has no validation split, and leaves copies
+    of validation and test pictures out of training.
+
     Args:
         data: The data set's folder, `data.yaml` or COCO JSON file.
         imgsz: The side of the square pictures that the network sees.
@@ -48,11 +65,14 @@ class DetectionDataModule(LightningDataModule):
         val_split: The split to score during training.
         test_split: The split that `Trainer.test` scores.
         data_format: `yolo`, `voc` or `coco`, for a folder that holds more than one.
+        label_frame: `upright` or `stored`: whether labels were drawn with the EXIF rotation applied, or without it.
+        skip_faulty: Leave out pictures that cannot be read or whose labels have errors, rather than stop.
+        keep_copies: Train on copies of validation and test pictures too, which inflates the scores.
     """
 
     def __init__(
         self,
-        data: str | Path,
+        data: str | Path | Dataset,
         imgsz: int = 640,
         batch_size: int = 16,
         *,
@@ -63,6 +83,9 @@ class DetectionDataModule(LightningDataModule):
         val_split: str = "val",
         test_split: str = "test",
         data_format: str | None = None,
+        label_frame: str | None = None,
+        skip_faulty: bool = False,
+        keep_copies: bool = False,
     ) -> None:
         super().__init__()
         self.imgsz, self.batch_size, self.workers = imgsz, batch_size, workers
@@ -72,7 +95,16 @@ class DetectionDataModule(LightningDataModule):
         self.augment = (augment,) if isinstance(augment, str) else tuple(augment)
         build_augmentations(self.augment)
         self.split_names = {"train": train_split, "val": val_split, "test": test_split}
-        self.dataset = read_dataset(data, data_format)
+        self.skip_faulty, self.keep_copies = skip_faulty, keep_copies
+        self.dataset = self._as_read = (
+            data if isinstance(data, Dataset) else read_dataset(data, data_format, label_frame)
+        )
+        used = [train_split, val_split, undivided_split(self.dataset) or train_split]
+        if self.dataset.errors(used):
+            require_sound(survey(self.dataset, used).dataset, used, skip_faulty)
+        self.selection: Selection | None = None
+        self.refuses_changes = False
+        self.changes: list[str] = []
 
     @property
     def num_classes(self) -> int:
@@ -83,15 +115,43 @@ class DetectionDataModule(LightningDataModule):
         return self.dataset.class_names
 
     def setup(self, stage: str) -> None:
+        use = {"fit": "train", "test": "test"}.get(stage, "val")
         if stage == "fit":
-            self.require_splits(validation=self.trainer is None or bool(self.trainer.limit_val_batches))
-        for line in self.dataset.notes.lines():
+            _require_agreement(self.select())
+        self._split(use)
+        if self.selection and (division := self.selection.division):
+            sizes = ", ".join(f"{len(split):,} {name}" for name, split in division.splits.items())
+            rank_zero_info(f"With nothing to validate on, the pictures are divided as by 'yolomods split': {sizes}.")
+        for line in summary_lines(self.dataset.findings_about(self.split_names[each] for each in {use, "val"})):
             rank_zero_info(line)
+        if stage == "fit" and self.trainer and self.trainer.logger and self.trainer.logger.log_dir:
+            record_data(self.trainer, Path(self.trainer.logger.log_dir))
 
-    def require_splits(self, validation: bool = True) -> None:
-        """Refuse, before the first step, splits that cannot be trained on or scored."""
-        for use in ("train", "val") if validation else ("train",):
-            self._split(use)
+    def select(self) -> Selection:
+        """Settle, before the first step, which pictures are trained on and scored."""
+        uses = ("train", "val") if self.trainer is None or self.trainer.limit_val_batches else ("train",)
+        if self.selection is None or len(self.selection.fingerprint) < len(uses):
+            train, val, test = self.split_names.values()
+            options = {"skip_faulty": self.skip_faulty, "keep_copies": self.keep_copies}
+            self.selection = select_for_training(self._as_read, train, val if "val" in uses else None, test, **options)
+            self.dataset = self.selection.dataset
+        for use in uses:
+            self._labelled(use)
+        return self.selection
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": self.selection.fingerprint, "changes": self.changes} if self.selection else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not (state_dict and self.trainer and self.trainer.state.fn == "fit"):
+            return
+        found = changes(state_dict["fingerprint"], self.select().fingerprint)
+        message = f"The data has changed since the checkpoint was written: {'; '.join(found)}."
+        if found and self.refuses_changes:
+            raise UserError(f"{message} Put it back, or go on all the same with --allow-changed-data.")
+        if found:
+            warnings.warn(message, stacklevel=2)
+        self.changes = [*state_dict["changes"], *found]
 
     def train_dataloader(self) -> DataLoader[Item]:
         trainer = self.trainer
@@ -122,6 +182,14 @@ class DetectionDataModule(LightningDataModule):
 
     def _split(self, use: str) -> Split:
         name = self.split_names[use]
+        if use == "train" or (not self.dataset.has(name) and self.selection is None and undivided_split(self.dataset)):
+            self.select()
+        if use == "test" or (use == "val" and not (self.selection and len(self.selection.fingerprint) > 1)):
+            self.dataset = select_for_scoring(self.dataset, name, self.skip_faulty)
+        return self._labelled(use)
+
+    def _labelled(self, use: str) -> Split:
+        name = self.split_names[use]
         split = self.dataset.split(name, "test_split=" if use == "test" else f"--{use}-split ({use}_split=)")
         if split.objects.ignored.all():
             raise UserError(f"The split '{name}' of {self.dataset.root} has no labelled boxes.")
@@ -148,6 +216,32 @@ class DetectionDataModule(LightningDataModule):
             persistent_workers=workers > 0,
             worker_init_fn=_single_threaded,
         )
+
+
+def record_data(trainer: Trainer, folder: Path) -> None:
+    """Keep with a run what was changed or left out of its data, and how the data was divided if the run did that."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if not (trainer.is_global_zero and isinstance(data, DetectionDataModule) and (selection := data.selection)):
+        return
+    if any(folder.resolve().is_relative_to(each.resolve()) for each in selection.dataset.folders()):
+        return
+    if selection.division and not (folder / DIVISION_FOLDER / DIVISION_FILE).exists():
+        write_division(
+            folder / DIVISION_FOLDER, selection.division, {"ratios": selection.ratios, "seed": DIVISION_SEED}
+        )
+    if selection.dataset.findings and not (folder / FINDINGS_FILE).exists():
+        write_findings(folder / FINDINGS_FILE, selection.dataset.findings)
+        rank_zero_info(f"Each finding about the data is listed in {folder / FINDINGS_FILE}.")
+
+
+def _require_agreement(selection: Selection) -> None:
+    """Nodes with their own copies of the data could differ in their number of batches, and wait for ever."""
+    if in_process_group():
+        fingerprints: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(fingerprints, selection.fingerprint)
+        for rank, other in enumerate(fingerprints):
+            if found := changes(fingerprints[0], other):
+                raise UserError(f"Process {rank} sees other data than process 0: {'; '.join(found)}.")
 
 
 def _single_threaded(worker: int) -> None:

@@ -1,5 +1,6 @@
 """The training loop, as a Lightning module."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -7,22 +8,27 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule
+from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn, optim
 
-from yolomods.errors import UserError
+from yolomods.data.box_sizes import size_advice
+from yolomods.errors import NotFinite, UserError
 from yolomods.evaluation.scores import Scores
-from yolomods.heads import Targets
+from yolomods.heads import DetectHead, Losses, Targets
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
+from yolomods.training.batch_norm import NoConversion, batch_statistics
 from yolomods.training.datamodule import DetectionDataModule
+from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
 from yolomods.training.optimizers import build_optimizers, follow_plan
+from yolomods.training.randomness import seeded
 from yolomods.training.recipe import Plan, Recipe, make_plan, make_recipe
 from yolomods.training.validation import ScoringPass
-from yolomods.version import CHECKPOINT_VERSION
+from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
 CHECKPOINT_KEY = "yolomods"
 CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
@@ -54,11 +60,14 @@ class DetectionModule(LightningModule):
         self._average: WeightAverage[Detector] | None = None
         self._resumed: Mapping[str, Any] | None = None
         self.resumed_epoch = 0
-        self._pending_batches = 0
+        self._pending_batches = self._seed = self._stalled_for = 0
+        self._watch = FiniteWatch()
 
     @property
     def averaged_model(self) -> Detector:
         """The model to score and to save: the running average during `fit`, and `model` itself otherwise."""
+        if self._resumed and not self._average:
+            self._start_average()
         return self._average.model if self._average else self.model
 
     def forward(self, images: Tensor) -> Any:
@@ -87,10 +96,20 @@ class DetectionModule(LightningModule):
             if stage == "fit":
                 self.model.check_training_size(data.imgsz)
                 self.model.adopt_classes(data.num_classes, data.class_names)
+                self._advise_on_sizes(data)
             else:
                 self.model.check_size(data.imgsz)
                 self._class_order = self.model.class_order(data.num_classes, data.class_names)
         self.model.to_channels_last()
+        strategy = self.trainer.strategy
+        if isinstance(strategy, ParallelStrategy) and isinstance(strategy._layer_sync, TorchSyncBatchNorm):
+            strategy._layer_sync = NoConversion()
+
+    def _advise_on_sizes(self, data: DetectionDataModule) -> None:
+        if isinstance(head := self.model.head, DetectHead) and self.trainer.is_global_zero:
+            split, reach = data.dataset.split(data.split_names["train"]), 2 * (head.bins - 1) * max(head.strides)
+            for advice in size_advice(split, data.imgsz, min(head.strides), reach):
+                warnings.warn(advice, stacklevel=2)
 
     def configure_optimizers(self) -> list[optim.Optimizer]:
         self.trainer.fit_loop.setup_data()
@@ -131,39 +150,58 @@ class DetectionModule(LightningModule):
 
     def on_train_start(self) -> None:
         # Not before: DDP has now given every process the same weights.
-        self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
-        self._pending_batches = 0
+        self._start_average()
+        self._pending_batches, self._watch = 0, FiniteWatch()
         self.zero_grad()
+        if not self._resumed:
+            self.best_map, self.best_epoch, self._stalled_for = -1.0, self.current_epoch, 0
+            self._seed = torch.initial_seed()
+        self._resumed = None
+
+    def _start_average(self) -> None:
+        self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
         if self._resumed:
             self._average.model.load_state_dict(self._resumed["averaged"])
             self._average.updates = self._resumed["updates"]
-            self._resumed = None
-        else:
-            self.best_map, self.best_epoch = -1.0, self.current_epoch
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        images, targets = self._as_input(batch[0]), batch[1]
+        images, targets, epoch = self._as_input(batch[0]), batch[1], self.current_epoch
         self.model.imgsz = self.averaged_model.imgsz = max(images.shape[2:])
-        follow_plan(self.trainer.optimizers, self.plan, self.current_epoch, index)
+        follow_plan(self.trainer.optimizers, self.plan, epoch, index)
         self._pending_batches += 1
-        steps = self.plan.ends_step(self.current_epoch, index, self._pending_batches)
+        self._watch.begin_batch(epoch, index, targets)
+        steps = self.plan.ends_step(epoch, index, self._pending_batches)
         strategy = self.trainer.strategy
-        with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) and not steps else nullcontext():
-            losses = self.model.compute_losses(images, targets)
+        alone = (
+            strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) and not steps else nullcontext()
+        )
+        with alone, seeded(self.device, self._seed, epoch, index, self.global_rank):
+            losses = self._losses(images, targets)
             # DDP averages the gradients, and the recipe sums them.
             total = losses.total * self.trainer.world_size
             # A batch with no objects skips the box loss, and DDP needs a gradient for every parameter.
             self.manual_backward(sum((0 * each.sum() for each in self.loss_modules.parameters()), total))
         if steps:
-            self._step()
+            self._step(is_last=index + 1 == self.plan.batches_per_epoch)
+        if (index + 1) % BATCHES_PER_LOOK == 0 or index + 1 == self.plan.batches_per_epoch:
+            self._watch.look(together=True)
         parts = {f"train/{name}": value.detach() for name, value in losses._asdict().items() if name != "total"}
         self.log_dict(parts, on_step=False, on_epoch=True, batch_size=len(targets), sync_dist=True)
         self.log("train/loss", losses.total.detach() / len(targets), prog_bar=True)
-        rate = self.plan.rate(self.current_epoch, index)
-        self.log("lr", rate, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
+        self.log("lr", self.plan.rate(epoch, index), on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         return losses.total.detach()
 
-    def _step(self) -> None:
+    def _losses(self, images: Tensor, targets: Targets) -> Losses:
+        synchronised = isinstance(getattr(self.trainer.strategy, "_layer_sync", None), NoConversion)
+        with batch_statistics(len(targets), synchronised):
+            losses = self.model.compute_losses(images, targets)
+        for name, value in losses._asdict().items():
+            self._watch.watch(f"the {name} loss", [value])
+        self._watch.watch("a norm's running statistic", list(filter(Tensor.is_floating_point, self.model.buffers())))
+        self._watch.look_if_cheap(self.device)
+        return losses
+
+    def _step(self, is_last: bool) -> None:
         optimizers = self.optimizers()
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             optimizer.step()
@@ -171,16 +209,25 @@ class DetectionModule(LightningModule):
         self._pending_batches = 0
         if self._average:
             self._average.update(self.model)
+        if is_last:
+            # Elsewhere, the next batch's loss shows it.
+            self._watch.watch_update("a weight", list(self.model.parameters()))
+        self._watch.end_update()
 
     def on_before_optimizer_step(self, optimizer: optim.Optimizer) -> None:
         # Lightning has undone the loss scaling by now.
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+        norm = torch.nn.utils.get_total_norm([each.grad for each in parameters])
+        # With loss scaling, an overflow only makes Lightning skip the step.
+        if getattr(self.trainer.precision_plugin, "scaler", None) is None:
+            self._watch.watch_update("the gradient", [norm.to(self.device)])
+            self._watch.look_if_cheap(self.device)
         if self.recipe.clip_norm:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            torch.nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm)
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.recipe.clip_norm, norm)
 
     def on_train_epoch_end(self) -> None:
         # Nothing collective here: the first process's progress bar has begun to reduce the logged losses.
-        self.averaged_model.require_finite(f"Training diverged in epoch {self.current_epoch + 1}")
+        self._watch.look()
 
     def on_train_end(self) -> None:
         if self._average:
@@ -192,23 +239,27 @@ class DetectionModule(LightningModule):
         if self._resumed:
             # The checkpoint was of a finished run, so training never started.
             self.model.load_state_dict(self._resumed["averaged"])
-            self._resumed = None
+            self._resumed = self._average = None
 
     def teardown(self, stage: str) -> None:
-        self._average, self.resumed_epoch = None, 0
+        self._average, self.resumed_epoch, self._watch = None, 0, FiniteWatch()
 
     def on_validation_model_zero_grad(self) -> None:
         """Keep the gradients: a validation in mid-epoch may fall between two steps."""
 
     def on_validation_epoch_start(self) -> None:
         self.is_best = False
+        self._watch.look(together=True)
         if self._average:
             self._average.synchronize()
         loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
         self._pass = ScoringPass(self.averaged_model, loader, self._class_order)
 
     def validation_step(self, batch: Batch, index: int) -> None:
-        self._pass.add(self._as_input(batch[0]), batch[1])
+        try:
+            self._pass.add(self._as_input(batch[0]), batch[1])
+        except NotFinite as error:
+            raise NotFinite(f"In epoch {self.current_epoch + 1}, validation step {index + 1}: {error}") from None
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:
@@ -229,11 +280,18 @@ class DetectionModule(LightningModule):
         # While nothing is found at all, the latest weights are the best.
         if score > self.best_map or self.best_map == 0:
             self.best_map, self.best_epoch, self.is_best = score, self.current_epoch, True
-        elif 0 < self.recipe.patience <= self.current_epoch - self.best_epoch:
+        self._stalled_for = self.current_epoch - self.best_epoch
+        self._stop_if_out_of_patience()
+
+    def _stop_if_out_of_patience(self) -> None:
+        if 0 < self.recipe.patience <= self._stalled_for:
             rank_zero_info(f"No better mAP since epoch {self.best_epoch + 1}: stopping. patience=0 never stops early.")
             self.trainer.should_stop = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._watch.look()
+        for model in (self.model, self.averaged_model):
+            model.require_finite("No checkpoint was written")
         checkpoint[CHECKPOINT_KEY] = {
             "format_version": CHECKPOINT_VERSION,
             "averaged": self.averaged_model.state_dict(),
@@ -241,16 +299,21 @@ class DetectionModule(LightningModule):
             "chosen": {name: getattr(self.plan, name) for name in CHOSEN_SETTINGS} if hasattr(self, "plan") else {},
             "best_map": self.best_map,
             "best_epoch": self.best_epoch,
+            "stalled_for": self._stalled_for,
+            "seed": str(self._seed),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint[CHECKPOINT_KEY]
-        if state["format_version"] > CHECKPOINT_VERSION:
-            raise UserError("This checkpoint comes from a newer release of yolomods. Upgrade to read it.")
+        if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
+            raise UserError("This checkpoint was not written by yolomods.")
+        if require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint") == 1:
+            state = {**state, "stalled_for": 0, "seed": torch.initial_seed()}
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
             self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
             self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]
+            self._seed, self._stalled_for = int(state["seed"]), state["stalled_for"]
+            self._stop_if_out_of_patience()
         else:
             # Outside training, the weights that matter are those that the checkpoint was scored with.
             checkpoint["state_dict"].update({f"model.{key}": value for key, value in state["averaged"].items()})

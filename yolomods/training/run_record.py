@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any, cast
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from PIL import Image
 from torch import Tensor
 
 from yolomods.evaluation.plots import plot_history
-from yolomods.files import OutputFolder, write_csv
+from yolomods.files import OutputFolder, write_csv, write_jpeg
 from yolomods.hardware import set_threads
 from yolomods.inference.drawing import contact_sheet, draw_boxes
+from yolomods.locking import FolderLock
 from yolomods.training.config import RunConfig
+from yolomods.training.datamodule import record_data
 from yolomods.training.module import DetectionModule
-from yolomods.training.save_weights import SaveWeights
+from yolomods.training.save_weights import epoch_weights
 
 CHECKPOINT_FILE = "last.ckpt"
 COLUMNS = (
@@ -27,16 +30,21 @@ SMALLEST_PANEL = 320
 log = logging.getLogger("yolomods")
 
 
-class RunRecord(SaveWeights):
-    """The weights, the config, one augmented batch, the history with its curves, and the resume checkpoint.
+class RunRecord(Checkpoint):
+    """The config, one augmented batch, the resume checkpoint, the weights, and the history with its curves.
 
-    `place` is a folder to claim, or the folder of the run that is being resumed.
+    `place` is a folder to claim, or the folder of the run that is being resumed. Writing the checkpoint is what
+    finishes an epoch. The weights and the history follow from it, and are written again on resuming.
     """
 
     def __init__(self, place: OutputFolder | Path, config: RunConfig) -> None:
-        super().__init__(place if isinstance(place, Path) else Path(), config.save_every)
-        self.place, self.config = place, config
+        self.place, self.config, self.lock = place, config, FolderLock()
+        self.folder = place if isinstance(place, Path) else Path()
         self.history: list[dict[str, float]] = []
+        self.started = False
+
+    def close(self) -> None:
+        self.lock.release()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Again, because Lightning's launcher has chosen a number of its own.
@@ -45,9 +53,15 @@ class RunRecord(SaveWeights):
         if isinstance(self.place, OutputFolder):
             if trainer.is_global_zero:
                 self.folder = self.place.claim()
+                self.lock.acquire(self.folder)
+                OutputFolder(self.folder, "train").check()
                 self.config.write(self.folder)
                 log.info("Training into %s", self.folder)
             self.folder = trainer.strategy.broadcast(self.folder)
+        self.started = True
+        record_data(trainer, self.folder)
+        if self.history:
+            self._publish(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch + 1 == trainer.max_epochs:
@@ -58,17 +72,13 @@ class RunRecord(SaveWeights):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.current_epoch == batch_idx == 0 and trainer.is_global_zero:
             names = cast(DetectionModule, pl_module).model.label_names
-            _draw_batch(batch[0], batch[1], names).save(self.folder / "train_batch.jpg", quality=90)
+            write_jpeg(self.folder / "train_batch.jpg", _draw_batch(batch[0], batch[1], names))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
         row = {name: float(value) for name, value in trainer.callback_metrics.items()}
         self.history.append({"epoch": trainer.current_epoch + 1, **row})
-        if trainer.is_global_zero:
-            rows = ([f"{row[name]:.6g}" if name in row else "" for name in COLUMNS] for row in self.history)
-            write_csv(self.folder / "history.csv", [COLUMNS, *rows])
-        # Last, so that a run that stops anywhere before it does this epoch again.
         trainer.save_checkpoint(self.folder / CHECKPOINT_FILE, weights_only=False)
+        self._publish(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
@@ -79,6 +89,18 @@ class RunRecord(SaveWeights):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history = state_dict["history"]
+
+    def _publish(self, trainer: Trainer) -> None:
+        if not trainer.is_global_zero:
+            return
+        module, epoch = cast(DetectionModule, trainer.lightning_module), int(self.history[-1]["epoch"])
+        names = epoch_weights(epoch, self.config.save_every)
+        if "val/map" in self.history[-1] and module.best_epoch + 1 == epoch:
+            names.append("best.safetensors")
+        for name in names:
+            module.averaged_model.save(self.folder / name)
+        rows = ([f"{row[name]:.6g}" if name in row else "" for name in COLUMNS] for row in self.history)
+        write_csv(self.folder / "history.csv", [COLUMNS, *rows])
 
 
 def _draw_batch(images: Tensor, targets: list[dict[str, Any]], names: list[str]) -> Image.Image:

@@ -1,0 +1,123 @@
+"""How many planted copies the duplicate search proves, and how many other pictures it takes for copies.
+
+    python benchmarks/duplicates.py potato/ bccd/
+
+Each kind of change is tried on its own: up to 60 pictures of a data set stand in a validation split, and their
+changed versions in the training split.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
+
+from yolomods.data.dataset import Split
+from yolomods.data.discover import read_dataset
+from yolomods.data.duplicates.search import find_duplicates
+from yolomods.data.images import read_picture
+from yolomods.data.survey import survey
+
+PICTURES = 60
+Boxes = NDArray[np.floating]
+Change = Callable[[Image.Image, Boxes, Generator], tuple[Image.Image, Boxes]]
+
+
+def unchanged(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    return picture, boxes
+
+
+def resized(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    size = (np.array(picture.size) * rng.uniform(0.3, 1.5, 2)).astype(int).tolist()
+    return picture.resize(size, rng.choice([Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])), boxes
+
+
+def flipped(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    return picture.transpose(Image.Transpose(rng.integers(7))), boxes
+
+
+def augmented(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    """A flip, a turn of up to 30 degrees, a crop of up to 20%, brightness, blur and specks."""
+    angle, zoom, size = np.radians(rng.uniform(-30, 30)), rng.uniform(1, 1.25), np.array(picture.size)
+    linear = (
+        zoom * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) * [rng.choice([-1, 1]), 1]
+    )
+    shift = size / 2 - linear @ size / 2
+    inverse = np.linalg.inv(np.vstack((np.column_stack((linear, shift)), [0, 0, 1])))
+    picture = picture.transform(picture.size, Image.Transform.AFFINE, inverse[:2].ravel(), Image.Resampling.BILINEAR)
+    picture = ImageEnhance.Brightness(picture).enhance(rng.uniform(0.75, 1.25))
+    pixels = np.array(picture.filter(ImageFilter.GaussianBlur(rng.uniform(0, 2))))
+    pixels[rng.random(pixels.shape[:2]) < rng.uniform(0, 0.02)] = 255
+    corners = ((boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) * size) @ linear.T + shift) / size
+    return Image.fromarray(pixels), np.concatenate((corners.min(1), corners.max(1)), 1).clip(0, 1)
+
+
+def new_take(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    noise = rng.normal(0, 2, (picture.height, picture.width, 3))
+    return Image.fromarray((np.asarray(picture) + noise).round().clip(0, 255).astype(np.uint8)), boxes
+
+
+def with_an_insect(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    x, y = rng.integers(0, np.array(picture.size) - 6).tolist()
+    picture, colour = picture.copy(), "white" if picture.convert("L").getpixel((x, y)) < 128 else "black"
+    ImageDraw.Draw(picture).ellipse((x, y, x + 5, y + 5), colour)
+    return picture, boxes
+
+
+# The change, the copy's JPEG quality against the original's 90, and whose Roboflow name it bears, if any.
+CASES: dict[str, tuple[Change, int, int | None]] = {
+    "copy: saved again": (unchanged, 90, None),
+    "copy: quality 50": (unchanged, 50, None),
+    "copy: quality 20": (unchanged, 20, None),
+    "copy: resized": (resized, 75, None),
+    "copy: flipped or turned": (flipped, 75, None),
+    "copy: augmented sibling": (augmented, 75, 0),
+    "no copy: a new take with noise": (new_take, 90, None),
+    "no copy: a new take with an object of 6 px": (with_an_insect, 90, None),
+    "no copy: another picture of that name": (augmented, 75, 1),
+}
+
+
+def save(stem: Path, picture: Image.Image, boxes: Boxes, quality: int) -> None:
+    stem.parent.mkdir(exist_ok=True)
+    picture.save(f"{stem}.jpg", quality=quality)
+    rows = (f"0 {(x1 + x2) / 2} {(y1 + y2) / 2} {x2 - x1} {y2 - y1}\n" for x1, y1, x2, y2 in boxes.tolist())
+    Path(f"{stem}.txt").write_text("".join(rows))
+
+
+def proven(pictures: Split, change: Change, quality: int, name_shift: int | None) -> int:
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        for index in range(len(pictures)):
+            picture = read_picture(pictures.path(index))
+            boxes = pictures.truth(index).boxes / (picture.size * 2)
+            save(Path(folder, "val", f"{index}_jpg.rf.000000"), picture, boxes, 90)
+            if change not in (new_take, with_an_insect):
+                picture = read_picture(Path(folder, "val", f"{index}_jpg.rf.000000.jpg"))
+            name = f"{index}" if name_shift is None else f"{(index + name_shift) % len(pictures)}_jpg.rf.111111"
+            save(Path(folder, "train", name), *change(picture, boxes, rng), quality)
+        found = find_duplicates(survey(read_dataset(folder), ["val", "train"]), ["val", "train"], across_only=True)
+    families = found.families()
+    return int((found.homes != found.homes[families]).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+", type=Path)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["YOLOMODS_CACHE"] = cache
+        for data in parser.parse_args().data:
+            split = read_dataset(data).split("train")
+            pictures = split.select(np.random.default_rng(0).permutation(len(split))[:PICTURES])
+            print(f"{data.name}: taken for copies, of {len(pictures)}")
+            for title, case in CASES.items():
+                print(f"  {title}: {proven(pictures, *case)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

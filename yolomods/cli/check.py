@@ -1,0 +1,81 @@
+"""`yolomods check`."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.table import Column
+
+from yolomods.cli.tables import print_class_counts, print_table
+from yolomods.data.discover import read_dataset
+from yolomods.data.findings import FINDINGS_FILE, refusal, summary_lines, write_findings
+from yolomods.data.selection import undivided_split
+from yolomods.errors import require_at_least
+from yolomods.files import OutputFolder, write_json
+from yolomods.hardware import set_threads
+from yolomods.inspection.census import take_census
+from yolomods.inspection.charts import plot_labels
+from yolomods.inspection.sheets import write_sheets
+
+COLUMNS = {
+    "images": "Pictures",
+    "background_images": "Backgrounds",
+    "faulty_images": "Faulty",
+    "boxes": "Boxes",
+    "ignored_boxes": "Ignored",
+    "small_boxes": "Small",
+    "boxes_left_out": "Left out",
+}
+
+
+def check(
+    data: str | Path,
+    *,
+    imgsz: int = 640,
+    out: str | Path | None = None,
+    data_format: str | None = None,
+    label_frame: str | None = None,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    """Count and draw a data set, decode every picture, and list every problem and duplicate.
+
+    Args:
+        data: The data set's folder, data.yaml or COCO JSON file.
+        imgsz: The size that you mean to train at, by which boxes are measured.
+        out: A new or empty folder for the results. Default: runs/check, numbered.
+        data_format: yolo, voc or coco, for a folder that holds more than one.
+        label_frame: upright or stored: whether labels were drawn with the EXIF rotation applied, or without it.
+        threads: CPU threads. Default: PyTorch's choice.
+
+    Returns:
+        What check.json holds. If the data has errors, they are raised once everything is written.
+    """
+    require_at_least(32, imgsz=imgsz)
+    set_threads(threads)
+    place = OutputFolder.of(out, "check")
+    place.check([Path(data).expanduser()])
+    dataset = read_dataset(data, data_format, label_frame)
+    place.check(dataset.folders())
+    census = take_census(dataset, imgsz)
+
+    folder, report = place.claim(), census.as_data()
+    write_json(folder / "check.json", report)
+    write_findings(folder / FINDINGS_FILE, census.findings)
+    plot_labels(folder / "labels.png", census)
+    write_sheets(folder, census)
+
+    rows = [[name, *(f"{split[key]:,}" for key in COLUMNS)] for name, split in report["splits"].items()]
+    print_table("Splits", ["Split", *(Column(heading, justify="right") for heading in COLUMNS.values())], rows)
+    print_class_counts(census.dataset)
+    errors = [each for each in census.findings if each.kind.severity == "error"]
+    lines = summary_lines(each for each in census.findings if each.kind.severity != "error")
+    if alike := {
+        each["files"][1] for each in report["duplicates"] if not each["certain"] and len(set(each["splits"])) == 1
+    }:
+        lines.append(f"Look-alikes of a picture in the same split: {len(alike):,}")
+    if undivided_split(dataset):
+        lines.append("There is nothing to validate on, so training will divide the pictures as 'yolomods split' does.")
+    print(*lines, *report["advice"], sep="\n")
+    print(f"{'' if errors else 'No errors. '}Every finding, the charts and the sheets of pictures are in {folder}.")
+    if errors:
+        raise refusal(errors)
+    return report

@@ -1,0 +1,170 @@
+"""From what a reader finds to flat arrays, with every change accounted for. All formats share these rules."""
+
+import os
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from yolomods.data.dataset import Pictures, Split, Truth
+from yolomods.data.disk import Disk
+from yolomods.data.findings import Findings, Kind, Place
+from yolomods.data.images import read_header
+from yolomods.data.limits import MAX_BOXES
+from yolomods.data.orientation import Box, Header, upright_box
+from yolomods.errors import UserError
+
+LABEL_FRAMES = ("upright", "stored")
+# Rounding in a label file is not worth a note.
+ROUNDING_PIXELS = 0.5
+FAR_OUTSIDE = 0.03
+TOO_MANY_BOXES = f"there are more than {MAX_BOXES:,} boxes, the limit for one picture. Cut it into tiles."
+
+
+class Labelled(NamedTuple):
+    """One object as a reader finds it."""
+
+    box: Box
+    label: int
+    place: Place
+    ignored: bool = False
+    area: float | None = None
+
+
+@dataclass
+class Annotation:
+    """What a label file says of one picture. A declared size of 0 is unknown."""
+
+    file: Path | None = None
+    objects: list[Labelled] = field(default_factory=list)
+    faults: list[tuple[Place, object]] = field(default_factory=list)
+    declared_size: tuple[float, float] = (0, 0)
+    in_fractions: bool = False
+
+
+class Assembly:
+    """Collects one reading's pictures, labels and findings.
+
+    `label_frame` says whether labels were drawn on the `upright` picture, or on the `stored` one, without its EXIF
+    rotation. By default they are upright, unless their declared size shows otherwise.
+    """
+
+    def __init__(self, label_frame: str | None = None) -> None:
+        self.disk, self.findings, self.label_frame = Disk(), Findings(), label_frame
+        self._files: list[bytes] = []
+        self._pictures, self._objects = array("q"), array("f")
+
+    def add(self, picture: Path, annotation: Annotation, id_row: int = 0, *, faulty: bool = False) -> int:
+        """Returns the picture's row."""
+        file, stamp, header = annotation.file or picture, 0, Header((0, 0), 1)
+        errors = [(Kind.BAD_LABEL, file, place, detail) for place, detail in annotation.faults]
+        try:
+            stamp = self.disk.stamp(picture)
+            header = read_header(picture)
+        except (UserError, OSError) as error:
+            errors.append((Kind.BAD_PICTURE, picture, None, error))
+        kept: list[Labelled] = []
+        if len(annotation.objects) > MAX_BOXES:
+            errors.append((Kind.BAD_LABEL, file, None, f"in {picture.name} {TOO_MANY_BOXES}"))
+        elif all(header.size):
+            try:
+                kept = self._usable(self._upright(picture, annotation, header), header.size, file, picture)
+            except UserError as error:
+                errors.append((Kind.WRONG_SIZE, file, None, error))
+        for fault in errors:
+            self.findings.add(*fault, picture=picture)
+        if annotation.file and not (annotation.objects or errors):
+            self.findings.add(Kind.EMPTY, picture)
+
+        far = sum(_overhang(each.box, header.size) > FAR_OUTSIDE * max(header.size) for each in kept)
+        self._files.append(os.fsencode(picture))
+        self._pictures.extend((*header.size, header.orientation, stamp, len(kept), faulty or bool(errors), id_row, far))
+        for each in kept:
+            box = _clipped(each.box, header.size)
+            self._objects.extend((*box, each.label, each.ignored, each.area or (box[2] - box[0]) * (box[3] - box[1])))
+        return len(self._files) - 1
+
+    def splits(self, rows: Mapping[str, Sequence[int]], labels: Sequence[int] | None = None) -> dict[str, Split]:
+        """The pictures in these rows. `labels` renumbers the classes."""
+        table = np.frombuffer(self._pictures, np.int64).reshape(-1, 8)
+        orientations, stamps, counts, faulty, id_rows, far = table[:, 2:].T
+        files = np.array(self._files, np.bytes_)
+        objects = np.frombuffer(self._objects, np.float32).reshape(-1, 7)
+        classes = objects[:, 4].astype(np.int64)
+        if labels is not None:
+            classes = np.array(labels, np.int64)[classes]
+        everything = Split(
+            Pictures(files, table[:, :2], orientations, stamps, counts, faulty > 0, id_rows),
+            Truth(objects[:, :4], classes, objects[:, 5] > 0, objects[:, 6]),
+        )
+        for name, chosen in rows.items():
+            outside, total = far[list(chosen)].sum(), counts[list(chosen)].sum()
+            if outside > max(total / 4, 10):
+                detail = f"{outside:,} of {total:,} boxes. Are they written as corners where sides are due?"
+                self.findings.add(Kind.OVERHANG, name, None, detail)
+        return {name: everything.select(chosen) for name, chosen in rows.items()}
+
+    def _upright(self, picture: Path, annotation: Annotation, header: Header) -> list[Labelled]:
+        """The objects in the upright picture's pixels."""
+        objects, declared = annotation.objects, annotation.declared_size
+        stored = header.orientation != 1 and self.label_frame == "stored"
+        decided = all(declared) and header.size != header.stored_size
+        if all(declared) and declared not in (header.size, header.stored_size):
+            cause = "it was turned, or its sides were swapped" if declared == header.size[::-1] else "it was resized"
+            raise UserError(
+                f"it describes a picture of {declared[0]:g}x{declared[1]:g}, but {picture.name} is "
+                f"{header.size[0]}x{header.size[1]}: perhaps {cause}. Correct the size, and the boxes if need be."
+            )
+        if decided and self.label_frame is None:
+            stored = declared == header.stored_size
+            if stored and any(
+                _overhang(each.box, header.stored_size) > FAR_OUTSIDE * max(declared) for each in objects
+            ):
+                raise UserError(
+                    f"its size is that of {picture.name} without the EXIF rotation, but its boxes do not fit that. "
+                    "Choose with --label-frame upright or stored (label_frame=)."
+                )
+        width, height = header.stored_size if stored else header.size
+        if annotation.in_fractions:
+            scaled = ((x1 * width, y1 * height, x2 * width, y2 * height) for (x1, y1, x2, y2), *_ in objects)
+            objects = [each._replace(box=box) for each, box in zip(objects, scaled, strict=True)]
+        elif any(0 < x2 - x1 < 1 and 0 < y2 - y1 < 1 for (x1, y1, x2, y2), *_ in objects) and all(
+            max(each.box) <= 1.5 for each in objects
+        ):
+            raise UserError(f"its boxes for {picture.name} are in fractions of the picture, where pixels are due.")
+        if objects and stored:
+            self.findings.add(Kind.EXIF_TURNED, picture)
+            return [each._replace(box=upright_box(each.box, header)) for each in objects]
+        if objects and header.orientation != 1 and self.label_frame is None and not decided:
+            self.findings.add(Kind.EXIF_UNSURE, picture, None, "if they do not, use --label-frame stored.")
+        return objects
+
+    def _usable(self, objects: Sequence[Labelled], size: tuple[int, int], file: Path, picture: Path) -> list[Labelled]:
+        """Without repeats, and without those that have no area in the picture."""
+        kept: dict[object, Labelled] = {}
+        for each in objects:
+            box = _clipped(each.box, size)
+            # As float32 will hold it.
+            x1, y1, x2, y2 = array("f", box)
+            if x2 <= x1 or y2 <= y1:
+                self.findings.add(Kind.NO_AREA, file, each.place, picture=picture)
+            elif kept.setdefault((box, each.label, each.ignored), each) is not each:
+                # Suppression leaves one detection there, so the copy could never be found.
+                self.findings.add(Kind.REPEATED_BOX, file, each.place, picture=picture)
+            else:
+                if _overhang(each.box, size) > ROUNDING_PIXELS:
+                    self.findings.add(Kind.CLIPPED, file, each.place)
+                if each.ignored:
+                    self.findings.add(Kind.IGNORED, file, each.place)
+        return list(kept.values())
+
+
+def _clipped(box: Box, size: tuple[int, int]) -> Box:
+    return max(box[0], 0), max(box[1], 0), min(box[2], size[0]), min(box[3], size[1])
+
+
+def _overhang(box: Box, size: tuple[int, int]) -> float:
+    return max(-box[0], -box[1], box[2] - size[0], box[3] - size[1])

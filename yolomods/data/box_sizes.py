@@ -1,0 +1,41 @@
+"""How large the boxes are once their pictures are scaled for the network."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolomods.data.dataset import Split
+
+FINEST_STRIDE = 8
+# Advice is given from this share of the boxes on.
+NOTABLE_SHARE = 0.1
+
+
+def scaled_sides(split: Split, imgsz: int) -> NDArray[np.float64]:
+    """(objects, 2) widths and heights in pixels, with each picture's long side at `imgsz`."""
+    boxes = split.objects.boxes
+    return (boxes[:, 2:] - boxes[:, :2]) * (imgsz / split.pictures.sizes.max(1, initial=1)[split.owners(), None])
+
+
+def too_small(split: Split, imgsz: int, stride: int = FINEST_STRIDE) -> NDArray[np.bool_]:
+    """Boxes that are narrower than a cell of the finest level, so that they may hold no anchor."""
+    return (scaled_sides(split, imgsz).min(1) < stride) & ~split.objects.ignored
+
+
+def size_advice(split: Split, imgsz: int, stride: int = FINEST_STRIDE, reach: float = math.inf) -> list[str]:
+    """What to change if many boxes are too small, or any is wider than the `reach` of the head."""
+    sides, advice = scaled_sides(split, imgsz)[~split.objects.ignored], []
+    if len(sides) and (share := (sides.min(1) < stride).mean()) > NOTABLE_SHARE:
+        enough = math.ceil(imgsz * stride / np.quantile(sides.min(1), NOTABLE_SHARE) / 32) * 32
+        ways = ["the mod p2"] * (stride >= FINEST_STRIDE)
+        ways.insert(0, f"--imgsz {enough}" if enough <= split.pictures.sizes.max() else "a larger --imgsz")
+        advice.append(
+            f"At size {imgsz}, {share:.0%} of the boxes are narrower than {stride} px. Try {' or '.join(ways)}."
+        )
+    if count := int((sides.max(1) > reach).sum()):
+        advice.append(
+            f"At size {imgsz}, {count:,} boxes are longer than the {reach:g} px that the head can predict. "
+            "Try a smaller --imgsz, or the mod 'head=detect(bins=32)'."
+        )
+    return advice

@@ -1,0 +1,118 @@
+"""Whether two pictures are one, saved twice, or only two takes of one scene."""
+
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from yolomods.data.images import DECODING_ERRORS, Pixels, opened, read_header, read_stretched
+from yolomods.data.orientation import swapped, turned
+
+# All differences are in levels of 255. Pictures are compared in cells of this many of the smaller one's pixels.
+CELL_PIXELS = 3
+MAX_CELLS = 640
+# What saving and resizing may change in any one cell: in brightness and colour, plus a share of the nearby contrast.
+CELL_CHANGE = np.array([4, 9, 9], np.float32)
+CELL_CHANGE_SHARE = 0.25
+# And over all cells, as a root mean square, plus a share of the contrast if the size or the direction has changed.
+OVERALL_CHANGE = 1.25
+OVERALL_CHANGE_SHARE = 0.04
+DETAIL_CHANGE_SHARE = 0.3
+# Saving keeps the mean brightness, and resizing moves a picture by at most half a pixel.
+BRIGHTNESS_CHANGE, SHIFT_CELLS = 1.2, 0.25
+# A JPEG whose coarsest step is larger than this, at a quality of about 30, is allowed more in proportion.
+USUAL_STEP = 25
+# Saved again by the encoder that made it, a picture hardly changes, whereas each take has noise of its own.
+SAME_ENCODER_MEAN, SAME_ENCODER_PEAK, SAME_ENCODER_THUMBNAIL = 0.25, 8, 1.5
+MAX_FULL_SIDE = 2048
+LOSSY = ("JPEG", "MPO", "WEBP", "AVIF")
+
+
+class Verdict(Enum):
+    COPY = auto()
+    ANOTHER_TAKE = auto()
+    UNPROVEN = auto()
+
+
+class _Making(NamedTuple):
+    size: tuple[int, int]
+    encoder: tuple[Any, ...]
+    step: int
+    taken_at: object
+
+
+def compare(first: Path, second: Path, orientation: int, thumbnail_change: float) -> Verdict:
+    """Whether saving, resizing and a turn of `second` by `orientation` explain every difference from `first`."""
+    one, other = _making(first), _making(second)
+    if one.taken_at and other.taken_at and one.taken_at != other.taken_at:
+        return Verdict.ANOTHER_TAKE
+    width, height = map(min, one.size, swapped(other.size, orientation))
+
+    def both(least_cell: int, most_cells: int) -> tuple[Pixels, Pixels]:
+        cell = max(least_cell, max(width, height) / most_cells)
+        size = max(round(width / cell), 1), max(round(height / cell), 1)
+        moved = turned(read_stretched(second, swapped(size, orientation)), orientation)
+        return np.asarray(read_stretched(first, size)), np.asarray(moved)
+
+    if orientation == 1 and one.encoder == other.encoder:
+        lossy = one.encoder[0] in LOSSY
+        same = thumbnail_change <= SAME_ENCODER_THUMBNAIL and _hardly_changed(*both(1, MAX_FULL_SIDE), lossy)
+        return Verdict.COPY if same else Verdict.ANOTHER_TAKE
+    resampled = orientation != 1 or one.size != other.size
+    same = _agree_everywhere(*both(CELL_PIXELS, MAX_CELLS), max(one.step, other.step, USUAL_STEP), resampled)
+    return Verdict.COPY if same else Verdict.UNPROVEN
+
+
+def _making(path: Path) -> _Making:
+    header, taken_at = read_header(path), None
+    with opened(path) as image:
+        with suppress(*DECODING_ERRORS):
+            taken_at = Image.Image.getexif(image).get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
+        tables = getattr(image, "quantization", {})
+        step = max((table[0] for table in tables.values()), default=0)
+        return _Making(header.size, (image.format, image.mode == "P", header, tables), step, taken_at)
+
+
+def _hardly_changed(first: Pixels, second: Pixels, lossy: bool) -> bool:
+    if not lossy:
+        return np.array_equal(first, second)
+    change = _channels(first) - _channels(second)
+    peaks = np.abs(cv2.blur(change, (3, 3))).max((0, 1))
+    return (
+        np.abs(change[..., 0]).mean() <= SAME_ENCODER_MEAN and (peaks <= SAME_ENCODER_PEAK * np.array([1, 2, 2])).all()
+    )
+
+
+def _agree_everywhere(first: Pixels, second: Pixels, step: int, resampled: bool) -> bool:
+    a, b, coarseness = _channels(first), _channels(second), step / USUAL_STEP
+    contrast = cv2.morphologyEx((a + b) / 2, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+    change = cv2.GaussianBlur(a - b, (3, 3), 0)
+    overall = coarseness * OVERALL_CHANGE + resampled * OVERALL_CHANGE_SHARE * contrast[..., 0].mean()
+    # Two dim pictures differ by few levels even if they have nothing in common.
+    detail, changed_detail = (_detail(each[..., 0]).std() for each in ((a + b) / 2, a - b))
+    return bool(
+        (np.abs(change) <= coarseness * CELL_CHANGE + CELL_CHANGE_SHARE * contrast).all()
+        and np.sqrt(np.mean(change[..., 0] ** 2)) <= overall
+        and abs(change[..., 0].mean()) <= coarseness * BRIGHTNESS_CHANGE
+        and max(_shift(a[..., 0], b[..., 0], axis) for axis in (0, 1)) <= SHIFT_CELLS
+        and changed_detail <= DETAIL_CHANGE_SHARE * (detail + coarseness)
+    )
+
+
+def _shift(a: NDArray[Any], b: NDArray[Any], axis: int) -> float:
+    """The small move along an axis that best explains the difference, by least squares."""
+    slope = cv2.Sobel((a + b) / 2, -1, axis, 1 - axis, scale=1 / 8)
+    return float(abs(np.mean(slope * cv2.GaussianBlur(a - b, (3, 3), 0))) / (np.mean(slope**2) + 0.1))
+
+
+def _channels(pixels: Pixels) -> NDArray[np.float32]:
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2YCrCb).astype(np.float32)
+
+
+def _detail(brightness: NDArray[Any]) -> NDArray[Any]:
+    return cv2.subtract(cv2.GaussianBlur(brightness, (0, 0), 1), cv2.GaussianBlur(brightness, (0, 0), 3))

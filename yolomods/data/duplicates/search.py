@@ -1,0 +1,123 @@
+"""Finds a data set's copies and look-alikes, in time that grows with the number of pictures."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from yolomods.data.cache import CacheEntry
+from yolomods.data.dataset import Split
+from yolomods.data.duplicates.comparison import Verdict, compare
+from yolomods.data.duplicates.neighbours import Indices, likeness, nearest_earlier
+from yolomods.data.duplicates.relations import Duplicates, Pair, Relation, join, without_contradictions
+from yolomods.data.duplicates.siblings import are_siblings, source_name
+from yolomods.data.orientation import turned
+from yolomods.data.survey import Survey
+from yolomods.progress import in_threads
+
+# Correlations of thumbnails.
+ALIKE = 0.92
+MAYBE_A_COPY = 0.96
+# A name such as `image_jpg` can come thousands of times.
+NAMESAKES_TRIED = 4
+
+
+class _Candidate(NamedTuple):
+    first: int
+    second: int
+    correlation: float
+    orientation: int
+    same_name: bool
+
+
+def find_duplicates(surveyed: Survey, names: Sequence[str], *, across_only: bool = False) -> Duplicates:
+    """Within and across these splits. `across_only` saves the close look at pairs that cannot join two splits."""
+    dataset = surveyed.dataset
+    splits = [dataset.splits[name] for name in names]
+    pictures, homes = Split.joined(splits), np.repeat(np.arange(len(names)), list(map(len, splits)))
+    rows = surveyed.rows(pictures)
+    state = hashlib.sha256(b"".join(each.tobytes() for each in (pictures.pictures.stamps, rows < 0, homes)))
+    state.update(pictures.objects.boxes.tobytes() + pictures.pictures.counts.tobytes())
+    entry = CacheEntry(dataset.source.path, "duplicates", names, across_only)
+    relations = list(Relation)
+    if (stored := entry.load()) and stored[0] == state.hexdigest():
+        pairs = [Pair(first, second, relations[kind]) for first, second, kind in stored[1]["pairs"].tolist()]
+    else:
+        pairs = _Search(surveyed, pictures, homes, rows).pairs(across_only)
+        table = [(first, second, relations.index(relation)) for first, second, relation in pairs]
+        entry.store(state.hexdigest(), {"pairs": np.array(table, np.int64).reshape(-1, 3)})
+    return Duplicates(names, pictures, homes, pairs)
+
+
+class _Search:
+    def __init__(self, surveyed: Survey, pictures: Split, homes: Indices, rows: Indices) -> None:
+        self.surveyed, self.pictures, self.homes, self.rows = surveyed, pictures, homes, rows
+        self.takes: list[tuple[int, int]] = []
+
+    def pairs(self, across_only: bool) -> list[Pair]:
+        (readable,) = (self.rows >= 0).nonzero()
+        _, firsts, which = np.unique(self.surveyed.digests[self.rows[readable]], True, True)
+        files = self.pictures.pictures.files
+        pairs = [
+            Pair(first, second, Relation.SAME_FILE if files[first] == files[second] else Relation.EXACT)
+            for first, second in zip(readable[firsts][which].tolist(), readable.tolist(), strict=True)
+            if first != second
+        ]
+        waiting = self._candidates(readable[np.sort(firsts)], readable)
+        closeness = {each[:2]: each.correlation for each in waiting}
+        while True:
+            families = join(len(files), [pair for pair in pairs if pair.relation.certain])
+            spans_splits = np.isin(families, families[self.homes != self.homes[families]])
+            due, later = list[_Candidate](), list[_Candidate]()
+            for each in waiting:
+                matters = self.homes[each.first] != self.homes[each.second] or spans_splits[list(each[:2])].any()
+                if families[each.first] != families[each.second]:
+                    (due if matters or not across_only else later).append(each)
+            if not due:
+                pairs.sort(key=lambda pair: -closeness.get(pair[:2], 2))
+                return without_contradictions(len(files), pairs, self.takes)
+            pairs += in_threads(self._examine, due, "Comparing look-alikes", "pair")
+            waiting = later
+
+    def _candidates(self, distinct: Indices, readable: Indices) -> list[_Candidate]:
+        thumbnails = self.surveyed.thumbnails
+        near = distinct[nearest_earlier(thumbnails[self.rows[distinct]], self.homes[distinct])]
+        named = dict.fromkeys(self._namesakes(readable))
+        pairs = np.concatenate((np.array(list(named), np.int64).reshape(-1, 2), near))
+        correlations, orientations = likeness(thumbnails, self.rows[pairs])
+        (kept,) = ((correlations >= ALIKE) | (np.arange(len(pairs)) < len(named))).nonzero()
+        columns = zip(*pairs[kept].T.tolist(), correlations[kept].tolist(), orientations[kept].tolist(), strict=True)
+        return list({each[:2]: _Candidate._make((*each, each[:2] in named)) for each in columns}.values())
+
+    def _namesakes(self, rows: Indices) -> Iterator[tuple[int, int]]:
+        """Each picture that Roboflow exported, with the first few of its name in each split so far."""
+        file_names = self.pictures.file_names()
+        earlier: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row in rows.tolist():
+            if name := source_name(file_names[row].rpartition(os.sep)[2]):
+                firsts = chain(*(islice(each, NAMESAKES_TRIED) for each in earlier[name].values()))
+                yield from ((first, row) for first in firsts)
+                earlier[name][self.homes[row]].append(row)
+
+    def _examine(self, candidate: _Candidate) -> Pair:
+        first, second, correlation, orientation, same_name = candidate
+        relation = Relation.LOOK_ALIKE if correlation >= ALIKE else Relation.NAMESAKE
+        if correlation >= MAYBE_A_COPY:
+            one, other = (self.surveyed.thumbnails[self.rows[row]] / np.float32(256) for row in (first, second))
+            change = np.abs(one - np.asarray(turned(Image.fromarray(other), orientation))).max()
+            verdict = compare(self.pictures.path(first), self.pictures.path(second), orientation, change)
+            if verdict is Verdict.ANOTHER_TAKE:
+                self.takes.append((first, second))
+            elif verdict is Verdict.COPY:
+                resized = (self.pictures.pictures.sizes[first] != self.pictures.pictures.sizes[second]).any()
+                relation = (
+                    Relation.FLIPPED if orientation != 1 else Relation.RESIZED if resized else Relation.RE_ENCODED
+                )
+        if same_name and (relation.certain or are_siblings(self.pictures, first, second)):
+            relation = Relation.SIBLING
+        return Pair(first, second, relation)

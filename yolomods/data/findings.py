@@ -1,0 +1,140 @@
+"""What reading a data set changed, left out or could not accept, each with its file and line."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yolomods.data.text import printable
+from yolomods.errors import SeveralErrors, UserError
+from yolomods.files import write_csv
+
+FINDINGS_FILE = "problems.csv"
+MOST_ERRORS_SHOWN = 100
+
+
+class Kind(Enum):
+    """An error stops whatever would use its picture. A warning may be a mistake; a note is how such data is."""
+
+    BAD_PICTURE = "error", "Pictures that cannot be read"
+    BAD_LABEL = "error", "Labels that cannot be read"
+    WRONG_SIZE = "error", "Labels drawn for a picture of another size"
+    AMBIGUOUS = "error", "Files that cannot be paired for certain"
+    MISSING_PICTURE = "error", "Pictures that are listed but not there"
+    LEAK = "warning", "Copies of validation or test pictures, left out of training"
+    KEPT_LEAK = "warning", "Copies of validation or test pictures, kept in training as asked"
+    COPY_ACROSS = "warning", "Copies of a picture in another split"
+    ALIKE_ACROSS = "warning", "Look-alikes of a picture in another split, kept"
+    NO_LABEL_FILE = "warning", "Pictures with no label file, taken as background"
+    ORPHAN = "warning", "Label files with no picture"
+    SECOND_LABEL_FILE = "warning", "Second label files of a picture, not read"
+    NO_AREA = "warning", "Boxes left out for having no area in their picture"
+    OVERHANG = "warning", "Splits in which many boxes reach far outside their pictures"
+    UNLISTED = "warning", "Pictures that belong to no split"
+    UNLABELLED_FOLDER = "warning", "Pictures left out, in folders where none is labelled"
+    OTHER_KIND = "warning", "Pictures left out for their file type"
+    UNREADABLE_FOLDER = "warning", "Folders that may not be read"
+    UNUSABLE_SPLIT = "warning", "Splits that cannot be used"
+    TWO_READINGS = "warning", "Choices between two readings"
+    SIMILAR_CLASSES = "warning", "Classes with nearly the same name"
+    EXIF_UNSURE = "warning", "Pictures with an EXIF rotation that their labels are taken to follow"
+    TOO_SMALL = "warning", "Boxes too small for the picture size"
+    COPY_WITHIN = "note", "Copies of a picture in the same split"
+    EXIF_TURNED = "note", "Pictures labelled without their EXIF rotation, whose boxes were turned"
+    CLIPPED = "note", "Boxes clipped to their picture"
+    REPEATED_BOX = "note", "Boxes merged with another that they repeat exactly"
+    REPEATED_PICTURE = "note", "Pictures listed again in one split, merged"
+    SWAPPED_CORNERS = "note", "Boxes whose corners were put in order"
+    IGNORED = "note", "Crowds and difficult objects, neither learnt nor scored"
+    EMPTY = "note", "Pictures labelled as empty"
+    MOVED = "note", "Paths found elsewhere than written"
+
+    def __init__(self, severity: str, title: str) -> None:
+        self.severity, self.title = severity, title
+
+
+Place = int | str | None
+"""Where in a file: a line's number, or words such as `annotation 7`."""
+
+
+class Finding(NamedTuple):
+    """An error concerns a `picture`, or else a `split`, or else the whole data set."""
+
+    kind: Kind
+    file: str
+    place: Place = None
+    detail: str = ""
+    picture: str | None = None
+    split: str | None = None
+
+    def __str__(self) -> str:
+        if self.place is None and self.file in self.detail:
+            return printable(self.detail)
+        place = f"line {self.place}" if isinstance(self.place, int) else self.place
+        return printable(": ".join(filter(None, [", ".join(filter(None, [self.file, place])), self.detail])))
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "severity": self.kind.severity,
+            "kind": self.kind.name.lower(),
+            "file": printable(self.file),
+            "line": self.place if isinstance(self.place, int) else None,
+            "message": f"{self.kind.title}: {self}",
+        }
+
+
+class Findings(list[Finding]):
+    def add(
+        self,
+        kind: Kind,
+        file: Path | str,
+        place: Place = None,
+        detail: object = "",
+        *,
+        picture: Path | None = None,
+        split: str | None = None,
+    ) -> None:
+        self.append(Finding(kind, str(file), place, str(detail), str(picture) if picture else None, split))
+
+
+def by_kind(findings: Iterable[Finding]) -> dict[Kind, list[Finding]]:
+    """The most serious kinds first. A picture may be in two splits, so each finding is kept once."""
+    groups = defaultdict(list)
+    for finding in dict.fromkeys(findings):
+        groups[finding.kind].append(finding)
+    return {kind: groups[kind] for kind in Kind if kind in groups}
+
+
+def summary_lines(findings: Iterable[Finding]) -> list[str]:
+    """A count and an example for each kind."""
+    lines = []
+    for kind, (first, *others) in by_kind(findings).items():
+        title = f"{kind.title}, left out" if kind.severity == "error" else kind.title
+        lines.append(f"{title}: {len(others) + 1:,} ({'such as ' * bool(others)}{str(first).removesuffix('.')})")
+    return lines
+
+
+def write_findings(path: Path, findings: Iterable[Finding]) -> None:
+    rows = (finding.as_data().values() for finding in chain(*by_kind(findings).values()))
+    write_csv(path, chain([("severity", "kind", "file", "line", "message")], rows))
+
+
+def refusal(errors: Sequence[Finding], advice: str = "") -> UserError:
+    """One line for one error, or a list in which every kind and many files have their turn."""
+    groups = by_kind(errors).values()
+    count = sum(map(len, groups))
+    if count == 1:
+        return UserError(f"{errors[0]} {advice}".strip())
+    turns = [_files_in_turn(group) for group in groups]
+    shown = [each for turn in zip_longest(*turns) for each in turn if each][:MOST_ERRORS_SHOWN]
+    lines = [f"  {each}" for each in sorted(shown, key=lambda each: (each.file, str(each.place).zfill(20)))]
+    if count > len(shown):
+        lines.append(f"  ... and {count - len(shown):,} more, which 'yolomods check' lists.")
+    return SeveralErrors("\n".join([f"The data has {count:,} errors. {advice}".strip(), *lines]))
+
+
+def _files_in_turn(findings: Sequence[Finding]) -> list[Finding]:
+    firsts = {each.file: each for each in reversed(findings)}
+    return list(dict.fromkeys([*reversed(firsts.values()), *findings]))[:MOST_ERRORS_SHOWN]

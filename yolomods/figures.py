@@ -1,0 +1,23 @@
+"""A Matplotlib figure that shows users' text as text, and is written whole or not at all."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from yolomods.files import write_atomically
+from yolomods.fonts import families_for
+
+
+@contextmanager
+def figure_in(path: Path, width: float, height: float, texts: Sequence[str] = ()) -> Iterator[Figure]:
+    """`texts` are the users' names in it, for which fonts are found."""
+    # A class may be called "$5 to $10".
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.family": families_for(texts)}):
+        figure, content = Figure((width, height), dpi=110, layout="constrained"), io.BytesIO()
+        yield figure
+        figure.savefig(content, format=path.suffix[1:])
+    write_atomically(path, content.getbuffer())

@@ -1,0 +1,1 @@
+"""What `yolomods check` finds in a data set, as numbers and as pictures."""

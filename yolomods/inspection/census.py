@@ -1,0 +1,117 @@
+"""A data set's counts, sizes and problems."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from yolomods.data.box_sizes import FINEST_STRIDE, scaled_sides, size_advice, too_small
+from yolomods.data.dataset import Dataset, Split
+from yolomods.data.duplicates.relations import Duplicates, Pair
+from yolomods.data.duplicates.search import find_duplicates
+from yolomods.data.findings import Finding, Findings, Kind, by_kind
+from yolomods.data.splits import TRAIN_AND_VAL
+from yolomods.data.survey import survey
+from yolomods.data.text import printable
+
+PERCENTILES = (5, 50, 95)
+
+
+@dataclass(frozen=True)
+class Census:
+    dataset: Dataset
+    duplicates: Duplicates
+    findings: list[Finding]
+    imgsz: int
+
+    def class_counts(self, split: Split) -> list[int]:
+        return np.bincount(split.objects.labels, minlength=self.dataset.num_classes).tolist()
+
+    def advice(self) -> list[str]:
+        """On the whole, rather than on single files."""
+        advice = size_advice(self.duplicates.pictures, self.imgsz)
+        counts = {name: self.class_counts(split) for name, split in self.dataset.splits.items()}
+        names = self.dataset.label_names
+        if "train" in counts:
+            scored = np.sum(list(counts.values()), 0)
+            unseen = [
+                name for name, own, total in zip(names, counts["train"], scored, strict=True) if total and not own
+            ]
+            advice += [f"The class '{name}' has no box in 'train', so it cannot be learnt." for name in unseen[:10]]
+        return advice
+
+    def pairs_that_matter(self) -> list[Pair]:
+        """Across splits first, and certain copies first."""
+        homes = self.duplicates.homes
+        return sorted(self.duplicates.pairs, key=lambda p: (homes[p.first] == homes[p.second], not p.relation.certain))
+
+    def as_data(self) -> dict[str, Any]:
+        found = self.duplicates
+        return {
+            "data": str(self.dataset.source.path),
+            "imgsz": self.imgsz,
+            "classes": self.dataset.label_names,
+            "splits": {name: self.split_data(split) for name, split in self.dataset.splits.items()},
+            "advice": self.advice(),
+            "problems": [each.as_data() for each in chain(*by_kind(self.findings).values())],
+            "duplicates": [
+                {
+                    "kind": relation.name.lower(),
+                    "certain": relation.certain,
+                    "files": [printable(found.pictures.path(row)) for row in rows],
+                    "splits": list(map(found.home, rows)),
+                }
+                for *rows, relation in self.pairs_that_matter()
+            ],
+        }
+
+    def split_data(self, split: Split) -> dict[str, Any]:
+        sides, pictures = scaled_sides(split, self.imgsz), split.pictures
+        sizes = Counter(map(tuple, pictures.sizes[pictures.sizes.all(1)].tolist()))
+        left_out = Counter(each.picture for each in self.findings if each.kind in (Kind.NO_AREA, Kind.REPEATED_BOX))
+        return {
+            "images": len(split),
+            "boxes": len(split.objects.labels),
+            "boxes_per_class": self.class_counts(split),
+            "boxes_left_out": sum(left_out[name] for name in split.file_names()),
+            "ignored_boxes": int(split.objects.ignored.sum()),
+            "small_boxes": int(too_small(split, self.imgsz).sum()),
+            "most_boxes": split.most_labels,
+            "background_images": int(((pictures.counts == 0) & ~pictures.faulty).sum()),
+            "faulty_images": int(pictures.faulty.sum()),
+            "image_sizes": {f"{width}x{height}": count for (width, height), count in sizes.most_common(5)},
+            "box_sides": {
+                side: np.percentile(column, PERCENTILES).round(1).tolist() if len(column) else None
+                for side, column in zip(("width", "height"), sides.T, strict=True)
+            },
+        }
+
+
+def take_census(dataset: Dataset, imgsz: int) -> Census:
+    surveyed = survey(dataset, dataset.splits)
+    dataset, findings = surveyed.dataset, Findings(surveyed.dataset.findings)
+    # Training last, as when it is searched for leaks. VOC's `trainval` only repeats two other splits.
+    names = sorted(dataset.splits, key="train".__eq__)
+    if {"train", "val", TRAIN_AND_VAL} <= set(names):
+        names.remove(TRAIN_AND_VAL)
+    found = find_duplicates(surveyed, names)
+
+    described: dict[tuple[int, Kind], Finding] = {}
+    for first, second, relation in found.pairs:
+        across = found.homes[first] != found.homes[second]
+        if across or relation.certain:
+            kind = Kind.COPY_WITHIN if not across else Kind.COPY_ACROSS if relation.certain else Kind.ALIKE_ACROSS
+            described.setdefault((second, kind), found.describe(kind, first, second, relation.value))
+    findings += (
+        each
+        for (row, kind), each in described.items()
+        if kind is not Kind.ALIKE_ACROSS or (row, Kind.COPY_ACROSS) not in described
+    )
+    for name, reason in dataset.missing.items():
+        findings.add(Kind.UNUSABLE_SPLIT, name, None, reason)
+    pictures = found.pictures
+    for row, count in Counter(pictures.owners()[too_small(pictures, imgsz)].tolist()).items():
+        findings.add(Kind.TOO_SMALL, pictures.path(row), None, f"{count} narrower than {FINEST_STRIDE} px at {imgsz}.")
+    return Census(dataset, found, findings, imgsz)

@@ -1,0 +1,76 @@
+"""Sheets of pictures with their labels: samples, duplicates, and both readings of an EXIF rotation."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from yolomods.data.dataset import Dataset, Split
+from yolomods.data.discover import read_dataset
+from yolomods.data.duplicates.relations import Pair
+from yolomods.data.images import pad_to_square, read_resized
+from yolomods.files import write_jpeg
+from yolomods.inference.drawing import captioned, contact_sheet, draw_boxes
+from yolomods.inspection.census import Census
+
+SIDE = 384
+SAMPLES, PAIRS = 16, 12
+
+
+def write_sheets(folder: Path, census: Census) -> None:
+    names = census.dataset.label_names
+    for name, split in census.dataset.splits.items():
+        if panels := [_panel(split, row, names) for row in _samples(split)]:
+            write_jpeg(folder / "samples" / (re.sub(r"[^\w.-]", "_", name) + ".jpg"), contact_sheet(panels, 4))
+
+    found, panels = census.duplicates, []
+    families, examples = found.families(certain=False), dict[int, Pair]()
+    for pair in census.pairs_that_matter():
+        examples.setdefault(families[pair.first], pair)
+    for first, second, relation in list(examples.values())[:PAIRS]:
+        panels.append(_panel(found.pictures, first, names, found.home(first)))
+        panels.append(
+            _panel(found.pictures, second, names, f"{found.home(second)}, {relation.name.lower().replace('_', ' ')}")
+        )
+    if panels:
+        write_jpeg(folder / "duplicates.jpg", contact_sheet(panels, 6))
+    if panels := _both_frames(census.dataset, found.pictures):
+        write_jpeg(
+            folder / "rotated.jpg", contact_sheet(panels, 4, ["--label-frame upright", "--label-frame stored"] * 2)
+        )
+
+
+def _samples(split: Split) -> list[int]:
+    """A picture of each of the rarest classes, then pictures from all over the split."""
+    (sound,) = (~split.pictures.faulty).nonzero()
+    split = split.select(sound)
+    _, firsts, counts = np.unique(split.objects.labels, return_index=True, return_counts=True)
+    rare = split.owners()[firsts[counts.argsort(kind="stable")]][: SAMPLES // 2]
+    rows = dict.fromkeys([*rare.tolist(), *np.random.default_rng(0).permutation(len(split))[:SAMPLES].tolist()])
+    return sorted(sound[list(rows)[:SAMPLES]].tolist())
+
+
+def _both_frames(dataset: Dataset, pictures: Split) -> list[Image.Image]:
+    rows = pictures.pictures
+    rotated = rows.files[(rows.orientations > 1) & (rows.counts > 0) & ~rows.faulty]
+    if not len(rotated):
+        return []
+    path, data_format, _ = dataset.source
+    readings = [Split.joined(read_dataset(path, data_format, frame).splits.values()) for frame in ("upright", "stored")]
+    chosen = rotated[np.linspace(0, len(rotated) - 1, min(SAMPLES // 2, len(rotated))).astype(int)]
+    return [
+        _panel(split, int((split.pictures.files == file).argmax()), dataset.label_names)
+        for file in chosen
+        for split in readings
+    ]
+
+
+def _panel(split: Split, row: int, names: Sequence[str], prefix: str = "") -> Image.Image:
+    pixels, place = read_resized(split.path(row), SIDE)
+    truth = split.truth(row)
+    boxes = place.to_canvas(torch.from_numpy(truth.boxes)).tolist()
+    drawn = draw_boxes(Image.fromarray(pad_to_square(pixels, place, SIDE)), boxes, truth.labels.tolist(), names)
+    return captioned(drawn, f"{prefix}: " * bool(prefix) + split.path(row).name)
