@@ -123,3 +123,16 @@ def test_the_search_finds_what_comparing_all_with_all_would(spread):
     planted = np.stack((originals, np.arange(6000, 6500)), 1)
     assert set(map(tuple, planted.tolist())) <= set(map(tuple, pairs.tolist())) and len(pairs) <= 2 * 6500
     assert set(likeness(thumbnails, planted).orientations) == {6}
+
+
+def test_siblings_too_smooth_to_have_features(shapes):
+    shutil.copytree(shapes / "val", "data/val")
+    label = Path("data/val/labels/0000.txt").rename("data/val/labels/a_jpg.rf.000000.txt").read_text()
+    picture = Image.open(Path("data/val/images/0000.jpg").rename("data/val/images/a_jpg.rf.000000.jpg"))
+    add(
+        "train/a_jpg.rf.111111.jpg",
+        ImageEnhance.Brightness(picture).enhance(1.1).rotate(8, Image.Resampling.BILINEAR),
+        label,
+    )
+    add("train/a_jpg.rf.222222.jpg", Image.open(shapes / "train/images/0000.jpg"), label)
+    assert trained()[0] == ["a_jpg.rf.222222.jpg"]
