@@ -2,7 +2,7 @@
 
     python benchmarks/data_scale.py --folder /tmp/scale
 
-Every figure is of a whole process, on generated pictures, of which one in fifty is a copy of another. Needs psutil.
+The pictures are generated, and one in fifty is a copy of another. Needs psutil.
 """
 
 import argparse
@@ -24,6 +24,13 @@ from yolomods.data.shapes import generate_shapes
 
 COPY_EVERY = 50
 MEGABYTE = 2**20
+PREPARE = """
+import sys, time
+from yolomods.training import DetectionDataModule
+began = time.monotonic()
+DetectionDataModule(sys.argv[1]).setup("fit")
+print(time.monotonic() - began)
+"""
 
 
 def generate(folder: Path, count: int, size: int) -> Path:
@@ -63,7 +70,8 @@ def watch(arguments: Sequence[object], cache: Path, done: Callable[[], bool] = l
         if process.poll():
             raise RuntimeError(f"This failed: {' '.join(command)}")
         seconds = time.monotonic() - began
-        process.kill()
+        if process.returncode is None:
+            process.kill()
     return seconds, peak
 
 
@@ -71,6 +79,13 @@ def start_of_training(data: Path, out: Path, cache: Path) -> tuple[float, float]
     """Until the first batch has been drawn."""
     options = ["--imgsz", 64, "--workers", 0, "--device", "cpu"]
     return watch(["train", "--data", data, *options, "--out", out], cache, (out / "train_batch.jpg").exists)
+
+
+def preparation(data: Path, cache: Path) -> float:
+    """The seconds of a start that depend on the data: all but loading the libraries and building the model."""
+    environment = {**os.environ, "YOLOMODS_CACHE": str(cache)}
+    command = [sys.executable, "-c", PREPARE, data]
+    return float(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
 
 
 def memory_by_epoch(data: Path, out: Path, cache: Path, workers: int) -> list[float]:
@@ -113,6 +128,8 @@ def main() -> None:
             proven = [each for each in pairs if each["certain"]]
             planted = sum("copy-" in each["files"][1] for each in proven)
             print(f"{count:,} pictures: {shown}")
+            first, second = (preparation(data, out / "own-cache") for _ in range(2))
+            print(f"  preparing the data alone: first {first:.2f} s, second {second:.2f} s")
             print(f"  proved {planted} of {count // COPY_EVERY} copies, and {len(proven) - planted} others", flush=True)
         for workers in options.workers:
             data = generate(options.folder / f"1000-{options.size}", 1000, options.size)

@@ -50,6 +50,24 @@ def test_the_box_is_the_hull_of_the_object(split, written):
         assert (target["labels"].tolist(), target["image_id"]) == ([key[1]], key[1])
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_any_mix_of_augmentations_keeps_labels_on_their_objects(split, seed):
+    rng = np.random.default_rng(seed)
+    offered = ["mosaic", "affine", "hflip", "vflip", f"rotation(degrees={rng.integers(181)})", "center-crop", "noise"]
+    written = [*rng.choice(offered, rng.integers(1, 8), replace=False), "brightness(change=0.1)"]
+    for key in np.ndindex(2, 3):
+        pixels, target = samples(split, *map(str, written), seed=seed)[key]
+        remaining = np.stack([coloured(pixels, label) for label in range(3)])
+        for (x1, y1, x2, y2), label in zip(target["boxes"].tolist(), target["labels"], strict=True):
+            rows, columns = (slice(max(int(a) - 1, 0), int(b) + 2) for a, b in ((y1, y2), (x1, x2)))
+            if min(x1, y1, SIZE - x2, SIZE - y2) > 0:
+                # The hull of a turned rectangle is centred on it.
+                assert coloured(pixels, label)[int((y1 + y2) / 2), int((x1 + x2) / 2)]
+            remaining[label, rows, columns] = False
+        # Only slivers at the edge, of which too little is visible, go without a box.
+        assert not remaining[:, 25:-25, 25:-25].any()
+
+
 def test_mosaic_boxes_are_full_and_miss_only_slivers(split):
     boxes = 0
     for key in np.ndindex(20, 3):

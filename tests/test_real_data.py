@@ -1,6 +1,7 @@
 """Real data sets, and a checkpoint trained by Ultralytics with the figures that it gives there."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ from helpers import target, tiny_model
 from PIL import Image
 
 from yolomods import build_model, load_model
+from yolomods.cli.check import check
 from yolomods.cli.train import train
 from yolomods.cli.val import val
 from yolomods.data.discover import read_dataset
+from yolomods.data.selection import select_for_training
 from yolomods.evaluation.evaluate import evaluate
 
 
@@ -58,20 +61,39 @@ def test_the_reference_map_and_an_independent_scorer(shared, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "classes", "images", "boxes"),
+    ("name", "classes", "images", "boxes", "left_out", "ignored", "copies"),
     [
-        ("potato", 5, {"train": 726, "val": 250}, 2554 + 961),
-        ("whitefly", 1, {"train": 121, "val": 39}, 6564 + 1988),
-        ("bccd", 3, {"train": 205, "val": 87, "test": 72}, 4888 - 2),
-        ("tiny-coco", 80, {"train": 16}, 197),
-        ("roboflow-coco", 2, {"train": 20}, 214),
+        ("potato", 5, {"train": 726, "val": 250}, 2554 + 961, 0, 0, 0),
+        ("whitefly", 1, {"train": 121, "val": 39}, 6564 + 1988, 0, 0, 0),
+        ("bccd", 3, {"train": 205, "val": 87, "test": 72}, 4888, 2, 0, 0),
+        ("tiny-coco", 80, {"train": 16}, 197, 0, 1, 0),
+        ("roboflow-coco", 2, {"train": 20}, 214, 0, 0, 9),
     ],
 )
-def test_the_published_counts(shared, name, classes, images, boxes):
-    dataset = read_dataset(shared / "data" / name)
-    assert dataset.num_classes == classes
-    assert {split: len(dataset.split(split)) for split in images} == images
-    assert sum(len(dataset.split(split).objects.labels) for split in images) == boxes
+def test_the_published_counts_from_a_read_only_copy(shared, name, classes, images, boxes, left_out, ignored, copies):
+    def state():
+        return {path: path.stat().st_ctime_ns for path in (data, *data.rglob("*"))}
+
+    data = shutil.copytree(shared / "data" / name, Path("data"))
+    for path in state():
+        path.chmod(0o555)
+    before, report = state(), check(data)
+    assert state() == before and len(report["classes"]) == classes
+    splits = {split: report["splits"][split] for split in images}
+    assert {split: each["images"] for split, each in splits.items()} == images
+    totals = [sum(each[key] for each in splits.values()) for key in ("boxes", "boxes_left_out", "ignored_boxes")]
+    assert totals == [boxes - left_out, left_out, ignored]
+    assert sum(each["certain"] for each in report["duplicates"]) == copies
+
+
+def test_real_bursts_are_look_alikes_and_stay_in_training(shared):
+    takes = sorted((shared / "data/potato/train").glob("*/[BG]-*"), key=lambda file: file.stem)
+    for index, file in enumerate(takes):
+        folder = Path("data", "val" if index // 2 % 2 else "train")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder)
+    findings = select_for_training(read_dataset("data"), "train", "val", "test").dataset.findings
+    assert len(findings) > 10 and {each.kind.name for each in findings} == {"ALIKE_ACROSS"}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Scores for cases small enough to work out by hand."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from written import read_sound, write
 
 from yolomods import UserError
 from yolomods.data.dataset import Truth
@@ -79,3 +82,24 @@ def test_the_confusion_matrix():
     truths = [truth([square(0), square(1), square(2)], [0, 0, 1])]
     detections = [found([square(0), square(0), square(1), square(2)], [0.9, 0.8, 0.7, 0.1], [0, 0, 1, 1])]
     assert confusion_matrix(truths, detections, 2, 0.25).tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
+
+
+def test_scoring_prints_nothing_and_leaves_its_input_alone(capsys):
+    truths, detections = [truth([square(0)])], [found([square(0), square(1)])]
+    score_detections(truths, detections, ["a"])
+    assert capsys.readouterr().out == "" and detections[0]["boxes"].tolist() == [square(0), square(1)]
+
+
+@pytest.mark.parametrize("ids", [(0, 1), (5, 5), ("a", "b")])
+@pytest.mark.parametrize("extra", [{}, {"area": 0}, {"area": -1}, {"ignore": 1, "iscrowd": None}])
+def test_a_coco_files_ids_and_areas_cannot_spoil_a_perfect_result(ids, extra):
+    boxes = [[10, 10, 50, 50], [100, 10, 140, 50]]
+    annotations = [
+        {"id": id, "image_id": "1", "category_id": "x", "bbox": [x, y, 40, 40], **extra}
+        for id, (x, y, *_) in zip(ids, boxes, strict=True)
+    ]
+    images, categories = [{"id": 1, "file_name": "a.jpg"}], [{"id": "x", "name": "a"}]
+    text = json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    split = read_sound(write({"a.jpg": None, "val.json": text})).split("val")
+    scores = score_detections([split.truth(0)], [found(boxes)], ["a"])
+    assert (scores.map, scores.map_medium, scores.map_small, scores.labels) == pytest.approx((1, 1, None, 2))

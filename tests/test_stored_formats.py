@@ -1,12 +1,17 @@
 """Files written by earlier releases, from generated data. Every later release must open them: never regenerate one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from written import names, read_sound
 
-from yolomods import load_model
+from yolomods import UserError, load_model
 from yolomods.cli.train import train
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -27,3 +32,40 @@ def test_checkpoint_and_config_version_1_resume(shapes):
     train(resume="run")
     assert [row.split(",")[0] for row in Path("run/history.csv").read_text().splitlines()] == ["epoch", "1", "2"]
     assert load_model("run/last.safetensors").nodes["stem"].norm.num_batches_tracked == 6
+
+
+def test_checkpoint_and_config_version_2_resume():
+    shutil.copytree(FIXTURES / "run-2", ".", dirs_exist_ok=True)
+    train(resume="run")
+    assert [row.split(",")[0] for row in Path("run/history.csv").read_text().splitlines()] == ["epoch", "1", "2"]
+    assert load_model("run/last.safetensors").nodes["stem"].norm.num_batches_tracked == 4
+
+
+def test_a_run_of_version_1_goes_on_with_all_of_its_pictures(shapes):
+    shutil.copytree(FIXTURES / "run-1", "run")
+    shutil.copytree(shapes, "data")
+    shutil.copy("data/val/images/0000.jpg", "data/train/images/0000.jpg")
+    train(resume="run")
+    assert json.loads(Path("run/metrics.json").read_text())["protocol"]["training"]["pictures"] == 12
+
+
+def test_split_version_1():
+    splits = read_sound(FIXTURES / "run-2/run/split").splits
+    assert {name: len(split) for name, split in splits.items()} == {"train": 8, "val": 1, "test": 1}
+    assert names(splits["val"]) == [Path((FIXTURES / "run-2/run/split/val.txt").read_text().strip()).name]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "split/data.yaml", "last.ckpt", "last.safetensors"])
+def test_a_newer_release_s_file_is_refused(name):
+    shutil.copytree(FIXTURES / "run-2", ".", dirs_exist_ok=True)
+    file, newer = Path("run", name), {"format_version": 99, "unheard of": 1}
+    if file.suffix == ".yaml":
+        file.write_text(re.sub(r"format_version: \d+", "format_version: 99\nunheard_of: 1", file.read_text()))
+    elif file.suffix == ".ckpt":
+        torch.save({**torch.load(file, weights_only=True), "yolomods": newer}, file)
+    else:
+        with safe_open(file, "pt") as stored:
+            (key,) = stored.metadata()
+        save_file({name: each.clone() for name, each in load_file(file).items()}, file, {key: json.dumps(newer)})
+    with pytest.raises(UserError, match="newer release"):
+        train(resume="run")

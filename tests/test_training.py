@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from yolomods import UserError, load_model
 from yolomods.evaluation.evaluate import evaluate
-from yolomods.training import DetectionDataModule, DetectionModule, SaveWeights
+from yolomods.training import AtomicCheckpointIO, DetectionDataModule, DetectionModule, SaveWeights
 
 
 @pytest.fixture
@@ -181,3 +181,28 @@ def test_a_diverged_run_stops_and_saves_nothing(data):
     with pytest.raises(UserError, match="diverged"):
         quiet_trainer(max_epochs=1, callbacks=[SaveWeights("run")]).fit(module, datamodule=data)
     assert not list(Path("run").iterdir())
+
+
+def test_the_rate_follows_the_new_length_when_a_run_is_extended():
+    def fit(epochs, **options):
+        module = DetectionModule(tiny_model(), lr=0.01, warmup_epochs=0)
+        note = LambdaCallback(
+            on_train_batch_end=lambda trainer, *_: rates.add(trainer.optimizers[0].param_groups[0]["lr"])
+        )
+        trainer = quiet_trainer(
+            max_epochs=epochs, callbacks=[note, ModelCheckpoint(".", "last")], plugins=[AtomicCheckpointIO()]
+        )
+        trainer.fit(module, own_loader(), **options)
+
+    rates = set()
+    fit(2)
+    rates.clear()
+    with pytest.warns(UserWarning, match="planned for 2 epochs"):
+        fit(4, ckpt_path="last.ckpt")
+    assert sorted(rates) == pytest.approx([0.002575, 0.00505])
+
+
+def test_a_checkpoint_runs_no_code():
+    torch.save({"yolomods": Path("an object")}, "last.ckpt")
+    with pytest.raises(UserError, match="damaged"):
+        AtomicCheckpointIO().load_checkpoint("last.ckpt", weights_only=False)

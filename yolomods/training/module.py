@@ -1,6 +1,5 @@
 """The training loop, as a Lightning module."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,7 +9,7 @@ import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn, optim
 
 from yolomods.data.box_sizes import size_advice
@@ -106,10 +105,10 @@ class DetectionModule(LightningModule):
             strategy._layer_sync = NoConversion()
 
     def _advise_on_sizes(self, data: DetectionDataModule) -> None:
-        if isinstance(head := self.model.head, DetectHead) and self.trainer.is_global_zero:
+        if isinstance(head := self.model.head, DetectHead):
             split, reach = data.dataset.split(data.split_names["train"]), 2 * (head.bins - 1) * max(head.strides)
             for advice in size_advice(split, data.imgsz, min(head.strides), reach):
-                warnings.warn(advice, stacklevel=2)
+                rank_zero_warn(advice)
 
     def configure_optimizers(self) -> list[optim.Optimizer]:
         self.trainer.fit_loop.setup_data()
@@ -126,6 +125,10 @@ class DetectionModule(LightningModule):
             batches_per_epoch=int(self.trainer.num_training_batches),
             epochs=planned_epochs(self.trainer, self.recipe, len(loader), batch_size),
         )
+        if self._resumed and (planned := self._resumed["epochs"]) not in (None, plan.epochs):
+            rank_zero_warn(
+                f"The run was planned for {planned} epochs. The rate now follows a schedule of {plan.epochs}."
+            )
         rank_zero_info(
             f"Optimiser: {plan.optimizer}, rate {plan.lr:.3g}, momentum {plan.momentum:g}, "
             f"weight decay {plan.weight_decay:.3g}, {plan.accumulate} batch(es) a step"
@@ -299,6 +302,7 @@ class DetectionModule(LightningModule):
             "chosen": {name: getattr(self.plan, name) for name in CHOSEN_SETTINGS} if hasattr(self, "plan") else {},
             "best_map": self.best_map,
             "best_epoch": self.best_epoch,
+            "epochs": self.plan.epochs if hasattr(self, "plan") else None,
             "stalled_for": self._stalled_for,
             "seed": str(self._seed),
         }
@@ -307,7 +311,7 @@ class DetectionModule(LightningModule):
         if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
             raise UserError("This checkpoint was not written by yolomods.")
         if require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint") == 1:
-            state = {**state, "stalled_for": 0, "seed": torch.initial_seed()}
+            state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
             self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]

@@ -21,12 +21,13 @@ POSES_REFINED, LEAST_COARSE_MATCH = 3, 0.75
 LEAST_DETAIL_MATCH, LEAST_OVERLAP = 0.9, 0.3
 
 
-def overlays(one: Pixels, other: Pixels) -> Iterator[Matrix]:
-    """Affine maps under which `one` matches `other`."""
+def overlays(one: Pixels, other: Pixels, source_side: int) -> Iterator[Matrix]:
+    """Affine maps under which `one` matches `other`. `source_side` is the long side of the smaller one's file."""
     # The median removes the specks that Roboflow calls noise.
     first, second = cv2.medianBlur(one, 3), cv2.medianBlur(other, 3)
     yield from _by_features(first, second)
-    yield from _by_correlation(first, second)
+    # Any finer, and JPEG's artefacts would pass for detail.
+    yield from _by_correlation(first, second, min(max(source_side * 2 // 5, COARSE_SIDE), FINE_SIDE))
 
 
 def _by_features(one: NDArray[Any], other: NDArray[Any]) -> Iterator[Matrix]:
@@ -53,7 +54,7 @@ def _fit(one: Any, other: Any) -> Matrix | None:
     return None if matrix is None or inliers.sum() < LEAST_MATCHES else np.vstack((matrix, [0, 0, 1]))
 
 
-def _by_correlation(one: NDArray[Any], other: NDArray[Any]) -> Iterator[Matrix]:
+def _by_correlation(one: NDArray[Any], other: NDArray[Any], fine_side: int) -> Iterator[Matrix]:
     """For pictures too smooth to have features."""
     (small, shrink), (target, target_shrink) = (_scaled(each, COARSE_SIDE) for each in (one, other))
     patch = [max(side * PATCH_SIDE // COARSE_SIDE, 1) for side in target.shape[1::-1]]
@@ -65,7 +66,7 @@ def _by_correlation(one: NDArray[Any], other: NDArray[Any]) -> Iterator[Matrix]:
         _, score, _, corner = cv2.minMaxLoc(cv2.matchTemplate(target, piece, cv2.TM_CCOEFF_NORMED))
         pose[:2, 2] += corner
         poses.append((score, np.linalg.inv(target_shrink) @ pose @ shrink))
-    (fine, shrink), (target, target_shrink) = (_scaled(each, FINE_SIDE) for each in (one, other))
+    (fine, shrink), (target, target_shrink) = (_scaled(each, fine_side) for each in (one, other))
     for score, pose in sorted(poses, key=lambda each: -each[0])[:POSES_REFINED]:
         if score >= LEAST_COARSE_MATCH:
             matrix = _refined(fine, target, target_shrink @ pose @ np.linalg.inv(shrink))

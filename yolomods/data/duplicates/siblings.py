@@ -31,7 +31,8 @@ def are_siblings(split: Split, first: int, second: int) -> bool:
     loaded = [read_resized(split.path(index), SIDE) for index in (first, second)]
     (one, _), (other, _) = loaded
     boxes = [split.truth(index).boxes * place.scale for index, (_, place) in zip((first, second), loaded, strict=True)]
-    return any(_boxes_agree(boxes[0], boxes[1], matrix, other.shape) for matrix in overlays(one, other))
+    found = overlays(one, other, int(split.pictures.sizes[[first, second]].max(1).min()))
+    return any(_boxes_agree(boxes[0], boxes[1], matrix, other.shape) for matrix in found)
 
 
 def _boxes_agree(boxes: NDArray[Any], others: NDArray[Any], matrix: Matrix, shape: tuple[int, ...]) -> bool:
