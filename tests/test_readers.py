@@ -192,6 +192,11 @@ def test_invisible_differences_in_names_are_removed(files):
     assert read_dataset(write(files)).class_names == ["caf\u00e9"]
 
 
+def test_a_no_break_space_makes_no_second_class():
+    root = write({"a.jpg": None, "a.xml": voc(("big dog", BOX, ""), ("big\xa0dog", [1, 1, 9, 9], ""))})
+    assert read_dataset(root).class_names == ["big dog"]
+
+
 def test_every_change_is_counted():
     files = yolo("0 0.9 0.5 0.4 0.2\n0 0.5 0.5 0 0.2\n\n0 0.9 0.5 0.4 0.2") | {
         "elsewhere.jpg": None,

@@ -14,6 +14,7 @@ from torch import Tensor
 from yolomods.boxes import Detections, select, suppress
 from yolomods.copying import copy_module
 from yolomods.data.images import Picture
+from yolomods.data.text import clean_name
 from yolomods.errors import NotFinite, UserError, listed, require_at_least
 from yolomods.heads import DetectHead, DetectionLoss, HeadOutput, Losses, Targets
 from yolomods.inference.pictures import detect_in_pictures
@@ -178,9 +179,9 @@ class Detector(Network):
 
     def class_order(self, num_classes: int, class_names: Sequence[str] | None) -> list[int]:
         """For each of this model's labels, a data set's label for the same class. Refuses other classes."""
-        ours, theirs = self.class_names, None if class_names is None else list(class_names)
+        ours, theirs = (each and list(map(clean_name, each)) for each in (self.class_names, class_names))
         if num_classes == self.num_classes:
-            if ours is None or theirs is None or ours == theirs:
+            if not ours or not theirs or ours == theirs:
                 return list(range(num_classes))
             if set(ours) == set(theirs) and len(set(ours)) == num_classes:
                 return [theirs.index(name) for name in ours]

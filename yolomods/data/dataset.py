@@ -126,6 +126,8 @@ class Dataset:
             raise UserError(f"{self.root} has no split '{name}', only: {listed(self.splits)}. Name one with {option}.")
         if self.splits[key].pictures.faulty.any():
             raise refusal(self.errors([key]))
+        if not len(self.splits[key]):
+            raise refusal(errors) if (errors := self.errors([key])) else UserError(f"The split '{name}' is empty.")
         return self.splits[key]
 
     def errors(self, names: Iterable[str]) -> list[Finding]:

@@ -77,7 +77,7 @@ def divide_as_recorded(dataset: Dataset, file: Path) -> Dataset:
     # What the source's own splits lack is no concern of these.
     findings = Findings(each for each in dataset.findings if each.split is None)
     splits, missing, unused = {}, {}, set(rows.values())
-    for name in (name for name in SPLITS if name in content):
+    for name in (name for name in SPLITS if content.get(name, "") not in NOTHING):
         listing, chosen = file.parent / as_path(str(content[name])), dict[int, int]()
         for number, line in numbered_lines(read_text(listing, MAX_LIST_BYTES)):
             tidied = clean_name(line.rstrip(",;\t").strip('"'))

@@ -37,6 +37,7 @@ class Kind(Enum):
     OTHER_KIND = "warning", "Pictures left out for their file type"
     UNREADABLE_FOLDER = "warning", "Folders that may not be read"
     UNUSABLE_SPLIT = "warning", "Splits that cannot be used"
+    UNUSED_SPLIT = "warning", "Splits that this run does not use"
     TWO_READINGS = "warning", "Choices between two readings"
     SIMILAR_CLASSES = "warning", "Classes with nearly the same name"
     EXIF_UNSURE = "warning", "Pictures with an EXIF rotation that their labels are taken to follow"

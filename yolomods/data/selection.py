@@ -11,9 +11,9 @@ from yolomods.data.dataset import Dataset, Split
 from yolomods.data.division import DEFAULT_RATIOS, divide
 from yolomods.data.duplicates.search import find_duplicates
 from yolomods.data.findings import Finding, Findings, Kind, refusal
-from yolomods.data.splits import OUTSIDE
+from yolomods.data.splits import OUTSIDE, SPLITS, TRAIN_AND_VAL
 from yolomods.data.survey import Survey, survey
-from yolomods.errors import UserError
+from yolomods.errors import UserError, listed
 
 # Fixed, so that runs with different seeds are scored on the same pictures.
 DIVISION_SEED = 0
@@ -77,6 +77,7 @@ def select_for_training(
         surveyed, used = replace(surveyed, dataset=division), [name for name in (train, val) if name]
 
     dataset = _without_faulty(_without_leaks(surveyed, train, val, test, keep_copies), used)
+    dataset = _noting_unused(dataset, [*used, test])
     uses = dict(zip(("training", "validation"), used, strict=False))
     fingerprint = {use: _fingerprint(dataset.split(name), dataset, surveyed) for use, name in uses.items()}
     return Selection(dataset, fingerprint, division, ratios)
@@ -101,6 +102,16 @@ def _without_faulty(dataset: Dataset, names: Sequence[str]) -> Dataset:
     keys = set(map(dataset.resolve, names))
     sound = {name: each.select(~each.pictures.faulty) for name, each in dataset.splits.items() if name in keys}
     return replace(dataset, splits={**dataset.splits, **sound})
+
+
+def _noting_unused(dataset: Dataset, used: Sequence[str]) -> Dataset:
+    findings, expected = Findings(dataset.findings), (*map(dataset.resolve, used), *SPLITS, TRAIN_AND_VAL)
+    for name, split in dataset.splits.items():
+        if name not in expected:
+            findings.add(
+                Kind.UNUSED_SPLIT, name, None, f"{len(split):,} pictures, the first {listed(split.file_names()[:1])}"
+            )
+    return replace(dataset, findings=findings)
 
 
 def _held_out(dataset: Dataset, train: str, val: str | None, test: str) -> list[str]:

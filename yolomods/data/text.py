@@ -35,8 +35,8 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def clean_name(name: str) -> str:
-    """A name without the differences that nobody can see: spaces around it, and accents that macOS stores apart."""
-    return unicodedata.normalize("NFC", name.strip())
+    """A name without the differences that nobody can see: kinds of space, and accents that macOS stores apart."""
+    return unicodedata.normalize("NFC", name.strip().replace("\xa0", " "))
 
 
 def folded(name: str) -> str:
@@ -74,7 +74,9 @@ def read_yaml(path: Path, loader: type[yaml.BaseLoader] = _TextLoader) -> Any:
     except yaml.YAMLError as error:
         hint = " Put Windows paths in single quotes." if "escape" in str(error) else ""
         mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}," if mark else ""
+        line = (
+            f", line {mark.line + 1} ({''.join(text.splitlines()[mark.line : mark.line + 1])[:60]!r})," if mark else ""
+        )
         raise UserError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from error
 
 
