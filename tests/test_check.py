@@ -44,7 +44,11 @@ def test_the_report_and_its_pictures(capsys):
     for name in ("labels.png", "samples/train.jpg", "samples/val.jpg", "duplicates.jpg", "rotated.jpg"):
         Image.open(f"out/{name}").load()
     printed = capsys.readouterr().out
-    assert "'[/red]' has no box in 'train'" in printed and "narrower than 8 px. Try" in printed
+    assert (
+        "cannot be learnt: '[/red]'" in printed
+        and "leave out 1 picture" in printed
+        and "narrower than 8 px. Try" in printed
+    )
 
 
 def test_errors_are_all_written_and_all_stop_training_before_its_first_step(capsys):
@@ -96,6 +100,7 @@ def selected():
 def test_a_second_start_opens_no_picture_and_a_new_one_is_decoded_alone(opened):
     scenes("train", range(3))
     scenes("val", [5])
+    scenes("test", [6], "a broken label")
     first = selected()
     opened.clear()
     assert selected().fingerprint == first.fingerprint and not opened
@@ -143,3 +148,18 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_costs_only_time(opened, mo
     for place in (file, "data/cache"):
         monkeypatch.setenv("YOLOMODS_CACHE", str(place))
         assert len(read_dataset("data").split("all")) == 4 and not Path("data/cache").exists()
+
+
+def test_old_cache_entries_go(opened, monkeypatch):
+    monkeypatch.setenv("YOLOMODS_CACHE", "cache")
+    read_dataset(scenes("1", [1]) / "1")
+    (old,) = Path("cache").iterdir()
+    os.utime(old, (0, 0))
+    read_dataset(scenes("2", [2]) / "2")
+    assert len(list(Path("cache").iterdir())) == 1 and not old.exists()
+
+
+def test_nothing_is_written_between_pictures_and_their_labels(monkeypatch, capsys):
+    write({"train_images/a.jpg": None, "train_labels/a.txt": "", "data.yaml": "train: train_images\nnames: [a]"})
+    monkeypatch.chdir("data")
+    assert main(["check", "--data", "data.yaml"]) == 2 and "inside the input" in capsys.readouterr().err

@@ -139,6 +139,7 @@ def test_a_config_repeats_a_run_and_a_stopped_run_resumes(here, monkeypatch):
         ("train --data data --batch 0", "batch must be at least 1"),
         ("train --data data --config nowhere.yaml", "nowhere.yaml"),
         ("train --resume run --epochs 100", "leave out --epochs"),
+        ("train --resume run --patience 0", "leave out --patience"),
         ("train --resume data", "not a training run"),
         ("val --data data", "needs --weights"),
         ("val --data data --weights run", "best.safetensors"),

@@ -47,7 +47,8 @@ def test_synchronised_batch_norm_is_batch_norm_over_the_whole_batch(results):
 
 def test_every_process_names_the_picture_that_one_of_them_diverged_on(results):
     first, second = ((results / f"divergence-{rank}.txt").read_text() for rank in (0, 1))
-    assert first == second and "3.jpg" in first and first.count(".jpg") <= 2
+    assert first == second
+    assert ["3.jpg" in line and line.count(".jpg") <= 2 for line in first.splitlines()] == [True, True]
 
 
 def test_an_odd_number_of_pictures_is_scored_once_each(results, shapes):

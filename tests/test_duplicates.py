@@ -66,7 +66,7 @@ def test_roboflows_siblings_are_told_from_namesakes(held_out):
     add("val/a_jpg.rf.000000.jpg", scene(5))
     add("train/a_jpg.rf.111111.jpg", ImageOps.mirror(scene(5)).rotate(-14, Image.Resampling.BILINEAR))
     add("train/a_jpg.rf.222222.jpg", ImageEnhance.Brightness(scene(5).crop((15, 10, 185, 140))).enhance(0.7))
-    add("train/a_jpg-rf-000000_jpg.rf.333333.jpg", scene(5).convert("L"))
+    add("train/a_jpg-rf-0123456789abcdef0123456789abcdef_jpg.rf.333333.jpg", scene(5).convert("L"))
     add("train/a_jpg.rf.444444.jpg", scene(6))
     # One camera on another day: the same name and background, with the object elsewhere.
     moved = scene(5)
@@ -136,3 +136,37 @@ def test_siblings_too_smooth_to_have_features(shapes):
     )
     add("train/a_jpg.rf.222222.jpg", Image.open(shapes / "train/images/0000.jpg"), label)
     assert trained()[0] == ["a_jpg.rf.222222.jpg"]
+
+
+def test_a_name_that_only_holds_rf_makes_no_sibling():
+    for index in range(6):
+        frame = scene(0)
+        ImageDraw.Draw(frame).rectangle((20 * index, 5, 20 * index + 15, 20), "white")
+        add(f"{'train' if index % 2 else 'val'}/cam_rf_{index:04}.jpg", frame)
+    assert len(trained()[0]) == 3
+
+
+def test_a_faint_object_in_another_place_makes_another_frame_whatever_its_size():
+    ground = np.asarray(scene(0, (960, 720))).astype(int)
+    for index in range(8):
+        frame, (x, y) = ground.copy(), (100 * index + 60, 70 * index + 60)
+        frame[y : y + 8, x : x + 8] += 14
+        picture, label = (
+            Image.fromarray(frame.astype(np.uint8)),
+            f"0 {(x + 4) / 960} {(y + 4) / 720} {8 / 960} {8 / 720}",
+        )
+        add(
+            f"train/{index}.jpg" if index % 2 else f"val/{index}.jpg",
+            picture if index % 2 else picture.resize((640, 480)),
+            label,
+            quality=90,
+        )
+    assert len(trained()[0]) == 4
+
+
+def test_copies_are_proved_whatever_their_labels_and_other_copies(held_out):
+    add("test/half.jpg", held_out.resize((100, 75), Image.Resampling.LANCZOS))
+    add("train/half.jpg", held_out.resize((100, 75), Image.Resampling.BILINEAR), "0 0.2 0.3 0.2 0.2")
+    add("val/a.webp", scene(7), quality=90)
+    add("train/a.webp", Image.open("data/val/a.webp"), quality=70)
+    assert trained()[0] == ["1.jpg", "2.jpg"]

@@ -81,3 +81,11 @@ def test_a_norm_after_global_pooling_survives_a_last_batch_of_one(own_names):
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(DetectionModule(build_model(weights="tiny.safetensors", mods=["gate@p3"]), accumulate=1), loader())
     assert trainer.global_step == 4
+
+
+def test_a_layers_constant_mask_may_be_infinite():
+    model = tiny_model()
+    model.nodes["p3"].register_buffer("mask", torch.tensor(-torch.inf), persistent=False)
+    trainer = quiet_trainer(max_epochs=1)
+    trainer.fit(DetectionModule(model, accumulate=1), loader())
+    assert trainer.global_step == 4

@@ -1,6 +1,7 @@
 """The three label formats, their layouts, and what is wrong with real files."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,39 @@ LAYOUTS = {
         **{"JPEGImages/val/2/a.jpg": None, "Annotations/val/2/a.xml": CAT},
     },
     "coco by sequence": {"one/a.jpg": None, "two/a.jpg": None, "train.json": coco("/home/someone/two/a.jpg")},
+    "one folder of labels": {
+        "images/train/a.jpg": None,
+        "images/val/b.jpg": None,
+        "labels/a.txt": ROW,
+        "labels/b.txt": ROW,
+        **CLASSES,
+    },
+    "wrapped twice": {f"downloads/export/{name}": content for name, content in yolo().items()},
+    "described voc": {
+        "1/a.jpg": None,
+        "1/a.xml": DOG,
+        "2/a.jpg": None,
+        "2/a.xml": CAT,
+        "data.yaml": "train: 1\nval: 2\nnames: [cat, dog]",
+    },
+    "a list to hold out": {
+        "a.jpg": None,
+        "a.txt": ROW,
+        "b.jpg": None,
+        "b.txt": ROW,
+        "test.txt": "b",
+        "val.txt": "",
+        **CLASSES,
+    },
+    "lists by other names": {
+        "a.jpg": None,
+        "a.txt": ROW,
+        "b.jpg": None,
+        "b.txt": ROW,
+        "2007_train.txt": "a",
+        "2007_val.txt": "b",
+        **CLASSES,
+    },
     "coco in one folder": {"test/a.jpg": None, "train.json": coco(), "test.json": coco(category_id=3)},
     "vocdevkit": {
         "VOC/JPEGImages/a.jpg": None,
@@ -238,7 +272,7 @@ def test_coco_keeps_its_ids_crowds_and_areas():
 
 
 def test_a_missing_split_is_an_error_only_when_it_is_asked_for():
-    dataset = read_dataset(write(yolo(description="train: images\nval: ../valid/images\nnames: [cat, dog]")))
+    dataset = read_dataset(write(yolo(description="train: images\nval: valid/images\nnames: [cat, dog]")))
     assert_one_dog(dataset)
     with pytest.raises(UserError, match="valid/images', which does not exist"):
         dataset.split("valid")
@@ -288,7 +322,7 @@ def test_linked_folders_are_followed_once():
             "a.txt, line 2: there is no picture",
         ),
         ({**LAYOUTS["labelimg"], "train.txt": "valid/a.jpg"}, "in 'train', but its folder says 'val'"),
-        ({"a.jpg": None, "a.txt": ROW, "1/train.txt": "a", "2/train.txt": "a"}, "Several folders list the splits"),
+        ({"a.jpg": None, "a.txt": ROW, "1/train.txt": "a", "2/train.txt": "a"}, "Several files list the split 'train'"),
         (
             {"a.jpg": None, "a.txt": ROW, "a.yaml": "names: [a, b]", "b.yaml": "names: [b, a]"},
             "a.yaml, .*b.yaml. Name one",
@@ -298,6 +332,20 @@ def test_linked_folders_are_followed_once():
         ({"images/a.jpg": None, "images/a.xml": DOG, "xml/a.xml": CAT}, "two label files"),
         ({"one/a.jpg": None, "two/a.jpg": None, "x.json": coco()}, "could be any of"),
         ({"a.jpg": None, "train.json": coco(), "val.json": coco(categories=[{"id": 1, "name": "dog"}])}, "another id"),
+        (
+            {
+                **{f"A/{n}": c for n, c in yolo().items()},
+                **{f"B/{n}": c for n, c in yolo(description="names: [x, y]").items()},
+            },
+            "A/data.yaml, .*B/data.yaml",
+        ),
+        (
+            {"a.jpg": None, "a.txt": ROW, "train_1.txt": "a", "train_2.txt": "a", "val_1.txt": "a"},
+            "train_1.txt, .*train_2.txt",
+        ),
+        ({"1/a.jpg": None, "2/b.jpg": None, "val.json": coco("2/a.jpg")}, "'2/a.jpg', which is not in"),
+        ({"1/a.jpg": None, "train.json": coco("1/a.jpg"), "val.json": coco("2/a.jpg")}, "'2/a.jpg', which is not in"),
+        ({"1/a.jpg": None, "1/a.txt": ROW, "2/b.jpg": None, "train.txt": "2/a.jpg"}, "no picture '2/a.jpg'"),
         (yolo(description="train: pictures\nnames: [a, b]"), "Tried: .*pictures"),
         (yolo(description="train: images\nnames: [a, b]\nkpt_shape: [2, 2]"), "keypoints"),
         ({"train/a.jpg": None, "val.json": coco("val/a.jpg")}, "'val/a.jpg', which is not in"),
@@ -415,3 +463,63 @@ def test_damaged_files_give_sound_boxes_or_a_message(layout):
             assert ((boxes >= 0) & (boxes <= [200, 100] * 2)).all() and (boxes[:, 2:] > boxes[:, :2]).all()
             assert (areas > 0).all() and np.isfinite(areas).all() and (labels < dataset.num_classes).all()
     assert outcomes == {"read", "refused"}
+
+
+def test_a_stray_xml_file_stays_with_its_own_camera():
+    root = write(
+        {"a/1/x.jpg": None, "b/1/x.xml": DOG, "b/1/y.xml": CAT, "a/2/y.jpg": None, "a/2/z.jpg": None, "b/2/z.xml": DOG}
+    )
+    assert found(read_dataset(root).findings) == {"ORPHAN": ["y.xml"], "NO_LABEL_FILE": ["y.jpg"]}
+
+
+def test_no_entry_stands_in_for_another():
+    files = {
+        f"{folder}/{kind}/train/{name}.{suffix}": content
+        for folder, name in ((".", "a"), ("../extra", "b"))
+        for kind, suffix, content in (("images", "jpg", None), ("labels", "txt", ROW))
+    }
+    text = f"train: [images/train, {Path('extra/images/train').absolute()}]\ntest: /not/mounted/images\nnames: [a, b]"
+    dataset = read_dataset(write({**files, "data.yaml": text}))
+    assert names(dataset.split("train")) == ["a.jpg", "b.jpg"] and "does not exist" in dataset.missing["test"]
+
+
+def test_a_split_s_own_coco_file_is_read_beside_instances():
+    root = write({"a.jpg": None, "b.jpg": None, "instances_train.json": coco(), "val.json": coco("b.jpg")})
+    dataset = read_dataset(root).including(["all"])
+    assert list(dataset.splits) == ["train", "val", "all"] and dataset.source_ids(dataset.split("all")) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "data_format", "expected"),
+    [
+        (
+            {"todo/b.jpg": None, "backgrounds/c.jpg": None},
+            None,
+            {"UNLABELLED_FOLDER": ["b.jpg"], "NO_LABEL_FILE": ["c.jpg"]},
+        ),
+        ({"images/b.jpg": None, "images/b.xml": DOG}, "yolo", {"UNLISTED": ["b.jpg"]}),
+        ({"images/a.txt": ""}, None, {"SECOND_LABEL_FILE": ["a.txt"]}),
+        ({"classes.txt": "Dog\ndog"}, None, {"SIMILAR_CLASSES": ["data"]}),
+        ({"classes.txt": "dog\ncat", "data.yaml": "names: [cat, dog]"}, None, {"TWO_READINGS": ["classes.txt"]}),
+        ({"labels/a.txt": ROW + "0 0.5 0.5 0.1 0.11 0.3 0.3 0.1 0.1"}, None, {"POLYGON": [("a.txt", 2)]}),
+    ],
+)
+def test_what_may_be_a_mistake_is_named(files, data_format, expected):
+    root = write({"images/a.jpg": None, "labels/a.txt": ROW, **files})
+    assert found(read_dataset(root, data_format).findings) == expected
+
+
+def test_corners_in_the_place_of_sides_are_suspected():
+    root = write(yolo("".join(f"0 0.1 0.1 0.{side} 0.9\n" for side in range(50, 70))))
+    assert found(read_dataset(root).findings)["OVERHANG"] == ["train"]
+
+
+def test_a_folder_that_may_not_be_read_is_named(monkeypatch):
+    def scandir(folder, original=os.scandir):
+        if Path(folder).name == "private":
+            raise PermissionError
+        return original(folder)
+
+    root = write({**yolo(), "images/private/b.jpg": None})
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert found(read_dataset(root).findings) == {"UNREADABLE_FOLDER": ["private"]}

@@ -4,15 +4,18 @@ import dataclasses
 import errno
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import quiet_trainer, tiny_model
@@ -138,6 +141,28 @@ def test_a_run_of_two_processes_is_killed():
         kill_and_resume(command, f"run{share}", 2, share * seconds, number, True)
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_first_of_two_processes_ends_both(number):
+    command = f"{TRAIN} --epochs 999 --patience 0 --device cpu cpu --out run"
+    with Path("run.log").open("w") as log:
+        first = psutil.Popen([sys.executable, "-m", "yolomods", *command.split()], stdout=log, stderr=log)
+    try:
+        while not Path("run/last.ckpt").exists():
+            assert first.poll() is None
+            time.sleep(0.05)
+        (second,) = first.children()
+        first.send_signal(number)
+        assert first.wait(60) == (143 if number == signal.SIGTERM else -number)
+        deadline = time.monotonic() + 60
+        with suppress(psutil.NoSuchProcess):
+            while second.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            first.kill()
+
+
 def test_a_failure_at_each_write_leaves_a_run_that_resumes(monkeypatch, no_charts, capsys):
     command, replace, left = f"{TRAIN} --epochs 3", Path.replace, -1
 
@@ -151,9 +176,8 @@ def test_a_failure_at_each_write_leaves_a_run_that_resumes(monkeypatch, no_chart
     assert run(f"{command} --out whole") == 0
     for write in range(1, -left):
         left = write
-        assert (
-            run(f"{command} --out run{write}") == 2
-            and f"Read-only file system: 'run{write}/" in capsys.readouterr().err
+        assert run(f"{command} --out run{write}") == 2 and re.search(
+            f"run{write}/.*: Read-only", capsys.readouterr().err
         )
         assert run(f"{command} --resume run{write}") == 0 and outcome(f"run{write}") == outcome("whole")
     assert write > 12

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import quiet_trainer, tiny_model
+from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image, ImageOps
 from written import DOG, found, names, read_sound, scene, scenes, write
 
-from yolomods import UserError
+from yolomods import UserError, load_model
 from yolomods.cli.main import main
 from yolomods.cli.split import split
 from yolomods.cli.train import train
@@ -138,3 +139,59 @@ def test_a_trainer_script_divides_only_what_it_must():
 
     assert fit(limit_val_batches=0) == [17, 1]
     assert fit(callbacks=[SaveWeights("run")]) == [15, 2, 1] and sizes("run/split") == [16, 2, 1]
+
+
+def test_data_that_changes_keeps_its_division_in_every_later_run():
+    scenes(".", range(30))
+    tiny_model(1).save("tiny.safetensors")
+    options = {"epochs": 1, "imgsz": 64}
+    first = train("data", weights="tiny.safetensors", **options)
+    before = members(first / "split")
+    Path("data", before["train"][0]).unlink()
+    shutil.move(scenes(".", range(30, 35)), "moved")
+
+    with pytest.raises(UserError, match="had 24 pictures and now has 23"):
+        train("moved", resume=first)
+    train("moved", resume=first, allow_changed_data=True)
+    assert "moved" in (first / "config.yaml").read_text()
+    after = members(train("moved", weights=first / "last.safetensors", **options) / "split")
+    assert (after["val"], after["test"], len(after["train"])) == (before["val"], before["test"], 28)
+    assert val(first / "last.safetensors", "moved", split="test").images == 3
+
+
+def test_a_script_never_scores_what_it_trained_on_after_the_data_has_grown():
+    def run(stage, model, **options):
+        data, callbacks = DetectionDataModule("data", imgsz=64), [ModelCheckpoint(".", "last"), SaveWeights("run")]
+        getattr(quiet_trainer(max_epochs=1, callbacks=callbacks), stage)(
+            DetectionModule(model), datamodule=data, **options
+        )
+        return names(data.dataset.split("test"))
+
+    scenes(".", range(30))
+    held_out = run("fit", tiny_model(1))
+    scenes(".", range(30, 35))
+    assert (
+        run("fit", tiny_model(1), ckpt_path="last.ckpt")
+        == run("test", tiny_model(1), ckpt_path="last.ckpt")
+        == held_out
+    )
+    with pytest.raises(UserError, match="another division"):
+        run("test", load_model("run/last.safetensors"))
+
+
+@pytest.mark.parametrize("folders", [["test"], ["bus", "train"], ["train", "eval"]])
+def test_training_divides_no_split_that_may_mean_something_else(folders):
+    for number, folder in enumerate(folders):
+        scenes(folder, range(4 * number, 4 * number + 4))
+    with pytest.raises(UserError, match="yolomods split"):
+        DetectionDataModule("data").select()
+
+
+def test_a_roboflow_export_with_one_split_is_divided_and_a_further_split_is_named():
+    scenes("train/images", range(10))
+    write({"data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [a]"})
+    assert list(map(len, DetectionDataModule("data").select().membership.values())) == [8, 1, 1]
+    Path("data/data.yaml").unlink()
+    scenes("val", [20])
+    scenes("train_night", [21])
+    assert found(DetectionDataModule("data").select().dataset.findings) == {"UNUSED_SPLIT": ["train_night"]}

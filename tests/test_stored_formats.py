@@ -49,6 +49,16 @@ def test_a_run_of_version_1_goes_on_with_all_of_its_pictures(shapes):
     assert json.loads(Path("run/metrics.json").read_text())["protocol"]["training"]["pictures"] == 12
 
 
+def test_a_run_of_version_1_resumes_on_folders_that_it_took_for_one_split(shapes):
+    shutil.copytree(FIXTURES / "run-1", "run")
+    config = Path("run/config.yaml")
+    config.write_text(re.sub(r"_split: \w+", "_split: all", config.read_text()))
+    for split in ("train", "val"):
+        shutil.copytree(shapes / split, f"data/{split}_set")
+    train(resume="run")
+    assert json.loads(Path("run/metrics.json").read_text())["images"] == 17
+
+
 def test_split_version_1():
     splits = read_sound(FIXTURES / "run-2/run/split").splits
     assert {name: len(split) for name, split in splits.items()} == {"train": 8, "val": 1, "test": 1}

@@ -36,13 +36,15 @@ def loader(images, targets, batch_size):
     return DataLoader(items, batch_size, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
 
 
-def divergence():
+def divergence(stage):
     """The error when one process alone meets a spoilt picture."""
     images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     images[3] = torch.nan
     targets = [{**target([[2, 2, 30, 28]], [0]), "file_name": f"{index}.jpg"} for index in range(8)]
     try:
-        quiet_trainer(max_epochs=1, devices=2).fit(DetectionModule(tiny_model()), loader(images, targets, 1))
+        getattr(quiet_trainer(max_epochs=1, devices=2), stage)(
+            DetectionModule(tiny_model()), loader(images, targets, 1)
+        )
     except UserError as error:
         return str(error)
 
@@ -65,4 +67,4 @@ if __name__ == "__main__":
     module.model.save("tiny.safetensors")
     torch.save(module.scores.as_dict(), f"scores-{module.global_rank}.pt")
 
-    Path(f"divergence-{module.global_rank}.txt").write_text(divergence())
+    Path(f"divergence-{module.global_rank}.txt").write_text(divergence("validate") + "\n" + divergence("fit"))

@@ -8,7 +8,6 @@ from rich.table import Column
 from yolomods.cli.tables import print_class_counts, print_table
 from yolomods.data.discover import read_dataset
 from yolomods.data.findings import FINDINGS_FILE, refusal, summary_lines, write_findings
-from yolomods.data.selection import undivided_split
 from yolomods.errors import require_at_least
 from yolomods.files import OutputFolder, write_json
 from yolomods.hardware import set_threads
@@ -72,8 +71,6 @@ def check(
         each["files"][1] for each in report["duplicates"] if not each["certain"] and len(set(each["splits"])) == 1
     }:
         lines.append(f"Look-alikes of a picture in the same split: {len(alike):,}")
-    if undivided_split(dataset):
-        lines.append("There is nothing to validate on, so training will divide the pictures as 'yolomods split' does.")
     print(*lines, *report["advice"], sep="\n")
     print(f"{'' if errors else 'No errors. '}Every finding, the charts and the sheets of pictures are in {folder}.")
     if errors:

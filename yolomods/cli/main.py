@@ -50,6 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         # An error from a loader's worker arrives at the end of that worker's traceback.
         message = str(error).rpartition("yolomods.errors.UserError: ")[2]
+        if isinstance(error, OSError) and error.filename:
+            message = f"Cannot use {error.filename}: {error.strerror}."
         message = message if isinstance(error, SeveralErrors) else " ".join(message.split())
         print(f"yolomods: {message}", file=sys.stderr)
         return MISTAKE

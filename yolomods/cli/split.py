@@ -8,6 +8,7 @@ from yolomods.data.discover import read_dataset
 from yolomods.data.division import DEFAULT_RATIOS, checked_ratios, divide
 from yolomods.data.division_file import write_division
 from yolomods.data.findings import summary_lines
+from yolomods.data.membership import membership_of
 from yolomods.data.selection import require_sound
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
@@ -53,7 +54,7 @@ def split(
     surveyed = survey(dataset, names)
     require_sound(surveyed.dataset, names, skip_faulty)
     divided = divide(surveyed, names, shares, seed)
-    description = write_division(place.claim(), divided, {"ratios": shares, "seed": seed})
+    description = write_division(place.claim(), divided, membership_of(divided), ratios=shares, seed=seed)
 
     print_class_counts(divided)
     for line in [*summary_lines(divided.findings), *(f"Left out: {why}" for why in dataset.missing.values())]:

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from yolomods.data.dataset import Dataset
 from yolomods.data.text import printable
 
-MOST_CLASSES = 100
+FEW_CLASSES, MOST_CLASSES = 30, 100
 
 
 def print_table(
@@ -35,8 +35,9 @@ def print_table(
 def print_class_counts(dataset: Dataset) -> None:
     splits = dataset.splits.values()
     counts = np.array([np.bincount(split.objects.labels, minlength=dataset.num_classes) for split in splits]).T
-    named = zip(dataset.label_names, counts.tolist(), strict=True)
-    rows = [[name, *(f"{count:,}" for count in row)] for name, row in named if any(row)][:MOST_CLASSES]
+    named = list(zip(dataset.label_names, counts.tolist(), strict=True))
+    shown = [each for each in named if any(each[1]) or len(named) <= FEW_CLASSES][:MOST_CLASSES]
+    rows = [[name, *(f"{count:,}" for count in row)] for name, row in shown]
     if others := dataset.num_classes - len(rows):
         rows.append([f"{others:,} more{'' if len(rows) == MOST_CLASSES else ', with no boxes'}"])
     columns = (Column(printable(name), justify="right") for name in dataset.splits)

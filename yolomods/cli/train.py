@@ -15,8 +15,9 @@ from yolomods.plugins import plugin_reference
 from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import run_training
 
-# What may differ when a run is resumed. The data may have moved: its content is compared.
-FREE_ON_RESUME = ("device", "precision", "threads", "workers", "plugin", "data", "skip_faulty")
+MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "plugin")
+# A resumed run may change these for good. Its data is compared by content.
+DATA_OPTIONS = ("data", "skip_faulty")
 
 
 def train(
@@ -126,7 +127,9 @@ def train(
     if resume is not None and out is not None and Path(resume).resolve() != Path(out).resolve():
         raise UserError("A resumed run stays in its folder: leave out --out.")
     if resume is not None and (run := Path(resume).expanduser()).joinpath(CONFIG_FILE).is_file():
-        folder, scores = run_training(_resumed_config(run / CONFIG_FILE, named), run, allow_changed_data)
+        stored, amended = _resumed_config(run / CONFIG_FILE, named)
+        config = replace(amended, **{name: named[name] for name in MACHINE_OPTIONS if name in named})
+        folder, scores = run_training(config, run, allow_changed_data, None if amended == stored else amended)
     elif data is not None:
         folder, scores = run_training(RunConfig(**named), OutputFolder.of(resume or out, "train"))
     elif resume is not None:
@@ -141,15 +144,21 @@ def train(
     return folder
 
 
-def _resumed_config(file: Path, named: dict[str, Any]) -> RunConfig:
+def _resumed_config(file: Path, named: dict[str, Any]) -> tuple[RunConfig, RunConfig]:
+    """A run's options as stored, and with the changes that last."""
     stored, version = read_config(file, train)
     if "data" not in stored or stored.keys() - {each.name for each in fields(RunConfig)}:
         raise UserError(f"{file} is not a run's own record of its options. Start a run from it with --config.")
+    changeable: tuple[str, ...] = DATA_OPTIONS
     if version == 1:
-        # Such a run began with every training picture.
-        stored["keep_copies"] = True
+        # Such a run began with every training picture, and its splits may have gone by other names.
+        stored["keep_copies"], changeable = True, (*DATA_OPTIONS, "train_split", "val_split")
     config = RunConfig(**stored)
     for name, value in named.items():
-        if name not in FREE_ON_RESUME and (value or None) != (getattr(config, name) or None):
-            raise UserError(f"A resumed run keeps its own settings: leave out --{name.replace('_', '-')}.")
-    return replace(config, **{name: value for name, value in named.items() if name in FREE_ON_RESUME})
+        is_same = value == getattr(config, name) or (getattr(config, name) is None and (value is False or value == []))
+        if not is_same and name not in (*MACHINE_OPTIONS, *changeable):
+            raise UserError(
+                f"A resumed run keeps its own settings: leave out --{name.replace('_', '-')}, "
+                "or start a new run from its last.safetensors with --weights."
+            )
+    return config, replace(config, **{name: named[name] for name in changeable if name in named})

@@ -6,11 +6,11 @@ from pathlib import Path
 from rich.console import Console
 
 from yolomods.build import load_model
-from yolomods.data.dataset import Dataset
 from yolomods.data.discover import read_dataset
-from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, divide_as_recorded, recorded_source
+from yolomods.data.division_file import DIVISION_FOLDER, membership_behind
 from yolomods.data.findings import FINDINGS_FILE, summary_lines, write_findings
-from yolomods.data.selection import select_for_scoring, undivided_split
+from yolomods.data.membership import divide_by
+from yolomods.data.selection import select_for_scoring, undivided_splits
 from yolomods.errors import UserError
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import score_table, write_report
@@ -65,15 +65,18 @@ def val(
     model = load_model(weights).to(target)
     dataset = read_dataset(data, data_format, label_frame)
     place.check(dataset.folders())
-    division = Path(weights).expanduser().parent / DIVISION_FOLDER / DIVISION_FILE
-    if split in ("val", "test") and not dataset.has(split) and (whole := undivided_split(dataset)):
-        if not _divides(division, dataset):
+    protocol = {"weights": str(weights), "data": str(data), "split": split, "precision": precision}
+    if split in ("val", "test") and not dataset.has(split) and undivided_splits(dataset):
+        if (membership := membership_behind(weights, dataset)) is None:
             raise UserError(
-                f"{dataset.root} has no split '{split}'. Score all of it with --split {whole}, or, if these weights "
+                f"{dataset.root} has no split '{split}'. Score all of it with --split all, or, if these weights "
                 f"were trained on it, give their run's folder '{DIVISION_FOLDER}' as --data."
             )
-        log.info("The data is divided as it was for training, by %s.", division)
-        data, dataset = division, divide_as_recorded(dataset, division)
+        protocol["division"] = str(Path(weights).parent / DIVISION_FOLDER)
+        log.info("The data is divided as it was for training, by %s.", protocol["division"])
+        dataset = divide_by(dataset, membership)
+        if lost := len(membership.get(split, ())) - len(dataset.splits.get(split, ())):
+            log.warning("%d picture(s) of that split are no longer there.", lost)
     model.class_order(dataset.num_classes, dataset.class_names)
     dataset = select_for_scoring(dataset, split, skip_faulty)
     with autocast(precision, target):
@@ -84,14 +87,7 @@ def val(
     if findings := dataset.findings_about([split]):
         log.info("%s", "\n".join(summary_lines(findings)))
         write_findings(folder / FINDINGS_FILE, findings)
-    write_report(
-        folder, evaluation, {"weights": str(weights), "data": str(data), "split": split, "precision": precision}
-    )
+    write_report(folder, evaluation, protocol)
     Console().print(score_table(evaluation.scores))
     print(f"The metrics, predictions and pictures are in {folder}.")
     return evaluation.scores
-
-
-def _divides(division: Path, dataset: Dataset) -> bool:
-    source = recorded_source(division)
-    return source is not None and source.path.resolve() in (dataset.source.path.resolve(), dataset.root.resolve())

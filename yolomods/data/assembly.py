@@ -54,6 +54,7 @@ class Assembly:
 
     def __init__(self, label_frame: str | None = None) -> None:
         self.disk, self.findings, self.label_frame = Disk(), Findings(), label_frame
+        self._folder_pairs: set[tuple[Path, Path]] = set()
         self._files: list[bytes] = []
         self._pictures, self._objects = array("q"), array("f")
 
@@ -76,16 +77,24 @@ class Assembly:
                 errors.append((Kind.WRONG_SIZE, file, None, error))
         for fault in errors:
             self.findings.add(*fault, picture=picture)
+            if any(getattr(each, "errno", None) for each in (fault[3], getattr(fault[3], "__cause__", None))):
+                self.disk.is_settled = False
         if annotation.file and not (annotation.objects or errors):
             self.findings.add(Kind.EMPTY, picture)
 
         far = sum(_overhang(each.box, header.size) > FAR_OUTSIDE * max(header.size) for each in kept)
+        if annotation.file and annotation.file.suffix.lower() != ".json":
+            self._folder_pairs.add((picture.parent, annotation.file.parent))
         self._files.append(os.fsencode(picture))
         self._pictures.extend((*header.size, header.orientation, stamp, len(kept), faulty or bool(errors), id_row, far))
         for each in kept:
             box = _clipped(each.box, header.size)
             self._objects.extend((*box, each.label, each.ignored, each.area or (box[2] - box[0]) * (box[3] - box[1])))
         return len(self._files) - 1
+
+    def extent(self) -> list[str]:
+        """The folders that hold pictures together with their label files."""
+        return sorted({os.path.commonpath(pair) for pair in self._folder_pairs})
 
     def splits(self, rows: Mapping[str, Sequence[int]], labels: Sequence[int] | None = None) -> dict[str, Split]:
         """The pictures in these rows. `labels` renumbers the classes."""

@@ -12,9 +12,9 @@ from yolomods.data.dataset import Dataset
 from yolomods.data.disk import Disk
 from yolomods.data.findings import Kind, refusal
 from yolomods.data.limits import MAX_CLASSES, MAX_JSON_BYTES
-from yolomods.data.pairing import PictureIndex, as_path
+from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import SPLITS, first_split, folder_split, group_by_folder, only_split, split_name
-from yolomods.data.text import clean_name, read_text
+from yolomods.data.text import as_path, clean_name, read_text
 from yolomods.errors import UserError, first_line, listed
 from yolomods.progress import progress
 
@@ -22,6 +22,8 @@ Document = Mapping[str, Any]
 
 # Enough to recognise a COCO file by.
 OPENING_BYTES = 2**22
+# What COCO itself keeps beside the boxes.
+NOT_BOXES = ("captions_", "panoptic_", "stuff_", "image_info_")
 
 
 def coco_files(files: Sequence[Path], disk: Disk) -> list[Path]:
@@ -35,9 +37,10 @@ def coco_files(files: Sequence[Path], disk: Disk) -> list[Path]:
         return len(keys) > 1 or (keys == {"annotations"} and b'"category_id"' in opening)
 
     json_files = [file for file in files if file.suffix.lower() == ".json"]
-    # COCO itself keeps captions and keypoints beside the boxes.
-    instances = [file for file in json_files if file.name.startswith("instances_")]
-    return instances or list(filter(mentions_coco_keys, json_files))
+    if instances := [file for file in json_files if file.name.startswith("instances_")]:
+        covered = {None, *(first_split([file.stem]) for file in instances)}
+        json_files = [file for file in json_files if first_split([file.stem]) not in covered]
+    return instances + [file for file in json_files if not file.name.startswith(NOT_BOXES) and mentions_coco_keys(file)]
 
 
 def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path], assembly: Assembly) -> Dataset:
@@ -54,6 +57,9 @@ def read_coco(root: Path, pictures: Sequence[Path], json_files: Sequence[Path], 
     labels = {_key(category["id"]): label for label, category in enumerate(categories)}
 
     index, by_folder = PictureIndex(pictures, root), group_by_folder(pictures, root) if pictures else {}
+    for file, document in documents.items():
+        with _blamed_on(file):
+            index.expect(as_path(image["file_name"]) for image in document["images"])
     rows, missing, image_ids = dict[str, list[int]](), {}, list[int | str]()
     for name, file in _split_names(json_files, root).items():
         document = documents.pop(file)
@@ -87,7 +93,7 @@ class _Images:
         self.by_id: dict[str, Annotation] = {}
 
     def locate(self, images: Sequence[Document], index: PictureIndex, folder: str | None) -> None:
-        names: dict[Path, str] = {}
+        names: dict[Path, Path] = {}
         for number, image in enumerate(progress(images, f"Finding {self.split}"), 1):
             place, key, name = f"image number {number}", _key(image["id"]), image["file_name"]
             size = (float(image.get("width") or 0), float(image.get("height") or 0))
@@ -98,7 +104,7 @@ class _Images:
                     each.faults.append((place, f"several images have the same id, {key}."))
             if len(found) > 1:
                 self._error(Kind.AMBIGUOUS, place, f"'{name}' could be any of {listed(found)}. Write its path.")
-            elif not found or names.setdefault(found[0], name) != name:
+            elif not found or names.setdefault(found[0], written) != written:
                 self._error(Kind.MISSING_PICTURE, place, f"it lists the picture '{name}', which is not in the folder.")
             elif found[0] in self.by_picture:
                 self.findings.add(Kind.REPEATED_PICTURE, self.file, place)
@@ -188,7 +194,7 @@ def _categories(documents: Mapping[Path, Document]) -> list[Document]:
                 if category["name"] is None or not name:
                     raise UserError(f"{file} gives category {key} no name.")
                 if key not in found and first_files.setdefault(name, file) != file:
-                    raise UserError(f"{file} gives '{name}' another id than {first_files[name]} does. Make them agree.")
+                    raise UserError(f"{file} gives '{name}' another id than {first_files[name]}. A class needs one id.")
                 known = found.setdefault(key, {**category, "name": name})["name"]
                 if known != name:
                     raise UserError(f"{file} calls category {key} '{name}', which is '{known}' elsewhere.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from yolomods.data.findings import Finding, refusal
-from yolomods.data.splits import SPLITS, split_name
+from yolomods.data.splits import SPLITS, UNSPLIT, split_name
 from yolomods.errors import UserError, listed
 
 
@@ -105,6 +105,7 @@ class Dataset:
     image_ids: Sequence[int | str] = ()
     missing: Mapping[str, str] = field(default_factory=dict)
     """For each split that is there in name but cannot be trained on or scored, the reason."""
+    extent: Sequence[str] = ()
     source: Source = field(default_factory=lambda: Source(Path()))
 
     @property
@@ -117,6 +118,15 @@ class Dataset:
 
     def has(self, name: str) -> bool:
         return self.resolve(name) in self.splits or self.resolve(name) in self.missing
+
+    def including(self, names: Iterable[str]) -> "Dataset":
+        """With a split `all` of every labelled picture, if that is among the names."""
+        labelled = [split for name, split in self.splits.items() if name not in self.missing]
+        if UNSPLIT not in names or self.has(UNSPLIT) or not labelled:
+            return self
+        whole = Split.joined(labelled)
+        rows = sorted(np.unique(whole.pictures.files, return_index=True)[1].tolist(), key=whole.path)
+        return replace(self, splits={**self.splits, UNSPLIT: whole.select(rows)})
 
     def split(self, name: str, option: str = "--split") -> Split:
         """A split to train on or to score."""
@@ -133,6 +143,7 @@ class Dataset:
     def errors(self, names: Iterable[str]) -> list[Finding]:
         """The errors that concern these splits, or the whole data set."""
         keys = set(map(self.resolve, names))
+        keys |= set(self.splits) if UNSPLIT in keys else set()
         used = [split for name, split in self.splits.items() if name in keys]
         faulty = {os.fsdecode(file) for split in used for file in split.pictures.files[split.pictures.faulty]}
         errors = (each for each in self.findings if each.kind.severity == "error")
@@ -153,11 +164,12 @@ class Dataset:
                 if above == self.root or not (above.name.lower() == "images" or split_name(above.name) in SPLITS):
                     break
                 folders.add(above.parent)
-        return folders | {self.source.path}
+        return folders | {self.source.path, *map(Path, self.extent)}
 
     def category_id(self, label: int) -> int | str:
         return self.category_ids[label] if self.category_ids else label
 
     def source_ids(self, split: Split) -> list[int | str]:
-        rows = split.pictures.id_rows.tolist()
-        return [self.image_ids[row] for row in rows] if self.image_ids else list(range(len(rows)))
+        """The pictures count from 0 if the source has no ids, or if a split draws on files whose ids clash."""
+        ids = [self.image_ids[row] for row in split.pictures.id_rows.tolist()] if self.image_ids else []
+        return ids if len(set(map(str, ids))) == len(split) else list(range(len(split)))

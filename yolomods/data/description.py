@@ -1,8 +1,10 @@
-"""The `data.yaml` that names a YOLO data set's splits and classes."""
+"""The `data.yaml` that names a data set's splits and classes."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,18 @@ from yolomods.data.dataset import Dataset
 from yolomods.data.disk import Disk
 from yolomods.data.findings import Kind
 from yolomods.data.images import is_picture
+from yolomods.data.label_files import LabelFiles
 from yolomods.data.limits import MAX_CLASSES
 from yolomods.data.listings import read_listing
-from yolomods.data.pairing import PictureIndex, as_path
+from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import SPLITS, first_split, split_name
-from yolomods.data.text import NOTHING, clean_name, read_yaml
+from yolomods.data.text import NOTHING, as_path, clean_name, read_yaml
+from yolomods.data.voc import read_voc
 from yolomods.data.yolo import read_yolo
 from yolomods.errors import UserError, listed
 
+# Roboflow lists these whether it exported them or not.
+ROBOFLOW_ENTRIES = (["../valid/images"], ["../test/images"])
 QUOTING_HINT = " In double quotes, YAML reads \\n and \\t as control characters: put Windows paths in single quotes."
 
 
@@ -69,27 +75,63 @@ class Description:
         written = self.content.get("path")
         return self.file.parent / as_path(written) if isinstance(written, str) else self.file.parent
 
+    def exists(self, entry: str) -> bool:
+        return bool(self._as_written(entry) or self._by_tail(entry))
+
     def locate(self, entry: str) -> tuple[Path, Path | None, bool]:
         """Where an entry is; another place that fits too, if any; and whether the first is other than written."""
+        written, local = self._as_written(entry), self._by_tail(entry)
+        if written is None and local is None:
+            hint = "" if (entry + str(self.base())).isprintable() else QUOTING_HINT
+            tried = listed(dict.fromkeys([*self._places(entry), *self._tails(entry)]), 5)
+            raise UserError(f"{self.file} names {entry!r}, which does not exist. Tried: {tried}.{hint}")
+        if written and local and written.resolve() != local.resolve() and self._points_abroad:
+            return (local, written, True) if self.at_home else (written, local, False)
+        return written or local or self.file, None, written is None
+
+    def _places(self, entry: str) -> list[Path]:
         path, home = as_path(entry), self.file.parent
         # Roboflow writes "../train/images" for a folder that lies beside the description, so that is tried first.
         beside = [home.joinpath(*path.parts[1:])] if path.parts[:1] == ("..",) else []
-        places = list(dict.fromkeys([*beside, self.base() / path, home / path]))
-        written, local = (next(filter(None, map(self.disk.find, each)), None) for each in (places, self._tails(path)))
-        if written is None and local is None:
-            hint = "" if (entry + str(self.base())).isprintable() else QUOTING_HINT
-            tried = listed(dict.fromkeys([*places, *self._tails(path)]), 5)
-            raise UserError(f"{self.file} names {entry!r}, which does not exist. Tried: {tried}.{hint}")
-        if written and local and not written.is_relative_to(home) and written.resolve() != local.resolve():
-            absolute = path.is_absolute() or as_path(str(self.content.get("path"))).is_absolute()
-            if absolute:
-                return (local, written, True) if self.at_home else (written, local, False)
-        return written or local or home, None, written is None
+        return list(dict.fromkeys([*beside, self.base() / path, home / path]))
 
-    def _tails(self, path: Path) -> Iterator[Path]:
+    def _first(self, places: Iterable[Path]) -> Path | None:
+        return next(filter(None, map(self.disk.find, places)), None)
+
+    def _as_written(self, entry: str) -> Path | None:
+        return self._first(self._places(entry))
+
+    def _by_tail(self, entry: str) -> Path | None:
+        """Never a folder that holds what another entry means: a drive that is not mounted must not become `images`."""
+        if (local := self._first(self._tails(entry))) is None:
+            return None
+        rivals = (other for other in self._folders_meant.get(local, []) if other != entry)
+        return local if all(as_path(other).is_relative_to(as_path(entry)) for other in rivals) else None
+
+    @cached_property
+    def _folders_meant(self) -> dict[Path, list[str]]:
+        """For each folder, the entries that may mean it or a folder inside it."""
+        meant = defaultdict(list)
+        for entry in chain(*self.entries().values()):
+            for place in filter(None, (self._as_written(entry), self._first(self._tails(entry)))):
+                for folder in (place, *place.parents) if self.disk.is_folder(place) else ():
+                    meant[folder].append(entry)
+        return meant
+
+    @cached_property
+    def _points_abroad(self) -> bool:
+        """Whether every entry is an absolute path out of the description's folder, as in a copy of a data set."""
+        is_absolute = as_path(str(self.content.get("path"))).is_absolute()
+        return all(
+            (is_absolute or as_path(entry).is_absolute())
+            and not ((place := self._as_written(entry)) and place.is_relative_to(self.file.parent))
+            for entry in chain(*self.entries().values())
+        )
+
+    def _tails(self, entry: str) -> Iterator[Path]:
         """Ever shorter ends of the author's path, beside the description. None loses the folder that names a split."""
         written = self.content.get("path")
-        parts = ((as_path(written) if isinstance(written, str) else Path()) / path).parts
+        parts = ((as_path(written) if isinstance(written, str) else Path()) / as_path(entry)).parts
         shortest = 2 if first_split(parts[-2:-1]) and not first_split(parts[-1:]) else 1
         for length in range(min(len(parts), 12), shortest - 1, -1):
             if parts[-length] not in ("/", "//") and ".." not in parts[-length:]:
@@ -119,17 +161,19 @@ def read_described(description: Description, assembly: Assembly) -> Dataset:
 
     groups, missing = {}, {}
     for name, entries in description.entries().items():
+        if entries in ROBOFLOW_ENTRIES and not description.exists(entries[0]):
+            continue
         try:
             groups[name] = list(dict.fromkeys(each for entry in entries for each in pictures_in(entry, name)))
         except UserError as error:
             # It is an error once the split is asked for.
             missing[name] = str(error)
     if not groups:
-        raise UserError(next(iter(missing.values())))
-    dataset = read_yolo(file.parent, groups, class_names, assembly, num_classes)
-    return replace(dataset, missing={**_worth_keeping(missing, description.content), **dataset.missing})
-
-
-def _worth_keeping(missing: Mapping[str, str], content: Mapping[str, Any]) -> Mapping[str, str]:
-    """Roboflow lists all three splits, whichever it exported."""
-    return {name: why for name, why in missing.items() if "roboflow" not in content or "does not exist" not in why}
+        raise UserError(next(iter(missing.values()), f"None of the splits that {file} names exists."))
+    pictures = list(dict.fromkeys(chain(*groups.values())))
+    has_text, has_xml = (any(map(LabelFiles(disk, file.parent, kind).of, pictures)) for kind in (".txt", ".xml"))
+    if has_xml and not has_text:
+        dataset = read_voc(file.parent, [], pictures, assembly, groups)
+    else:
+        dataset = read_yolo(file.parent, groups, class_names, assembly, num_classes)
+    return replace(dataset, missing={**missing, **dataset.missing})

@@ -1,9 +1,7 @@
 """Recognises a data set's format and layout from its path."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,18 +9,19 @@ from yolomods.data.assembly import LABEL_FRAMES, Assembly
 from yolomods.data.coco import coco_files, read_coco
 from yolomods.data.dataset import Dataset, Source
 from yolomods.data.description import Description, read_described
+from yolomods.data.description_search import description_beside, description_inside, names_classes
 from yolomods.data.disk import YAML_SUFFIXES, Disk
 from yolomods.data.division_file import DIVISION_FILE, divide_as_recorded, recorded_source
 from yolomods.data.findings import Kind
-from yolomods.data.images import OTHER_SUFFIXES, is_picture
-from yolomods.data.limits import MAX_YAML_BYTES
-from yolomods.data.listings import discover_splits
-from yolomods.data.pairing import LabelFiles
+from yolomods.data.images import is_picture
+from yolomods.data.label_files import LabelFiles
+from yolomods.data.leftovers import note_other_classes, note_the_rest
+from yolomods.data.listings import discover_splits, in_labelled_folders
 from yolomods.data.snapshot import Snapshot
-from yolomods.data.splits import in_order
+from yolomods.data.splits import UNSPLIT, in_order
 from yolomods.data.text import folded
-from yolomods.data.voc import MASK_FOLDERS, read_voc
-from yolomods.data.yolo import read_class_lists, read_yolo, text_labels
+from yolomods.data.voc import read_voc
+from yolomods.data.yolo import agreed_classes, read_class_lists, read_yolo, text_labels
 from yolomods.errors import UserError, listed, unknown_name
 
 FORMATS = ("yolo", "voc", "coco")
@@ -54,13 +53,13 @@ def _read_source(source: Source) -> Dataset:
         return dataset
     assembly = Assembly(source.label_frame)
     dataset = _read_path(source.path, source.data_format, assembly)
-    for folder in assembly.disk.unreadable_folders():
+    for folder in dict.fromkeys(assembly.disk.unreadable_folders()):
         assembly.findings.add(Kind.UNREADABLE_FOLDER, folder)
     spellings = Counter(map(folded, dataset.label_names))
     if alike := [name for name in dataset.label_names if spellings[folded(name)] > 1]:
         assembly.findings.add(Kind.SIMILAR_CLASSES, source.path, None, f"{listed(alike)} are separate classes.")
     splits = {name: dataset.splits[name] for name in in_order(dataset.splits)}
-    dataset = replace(dataset, splits=splits, findings=assembly.findings, source=source)
+    dataset = replace(dataset, splits=splits, findings=assembly.findings, extent=assembly.extent(), source=source)
     snapshot.store(dataset, assembly.disk)
     return dataset
 
@@ -86,7 +85,7 @@ def _read_folder(
     files = assembly.disk.files_below(root)
     pictures = list(filter(is_picture, files))
     if data_format in (None, "yolo"):
-        description = description or _description_inside(pictures, root, assembly.disk)
+        description = description or description_inside(pictures, root, assembly.disk)
     present = _formats(root, files, pictures, assembly.disk, data_format or ("yolo" if description else None))
     if description and not present and data_format is None:
         # A description that was left with data in another format.
@@ -97,15 +96,18 @@ def _read_folder(
 
     if "coco" in present:
         dataset = read_coco(root, pictures, present["coco"], assembly)
-    elif "voc" in present:
-        dataset = read_voc(root, files, pictures, assembly)
-    elif description and description.entries():
+    elif description and description.entries() and ("voc" not in present or _is_found(description)):
         dataset = read_described(description, assembly)
+    elif "voc" in present:
+        dataset = read_voc(root, files, _not_left_to(".txt", pictures, root, assembly.disk), assembly)
     elif "yolo" in present:
-        dataset = _read_undescribed_yolo(root, files, pictures, assembly, description)
+        own = _not_left_to(".xml", pictures, root, assembly.disk)
+        dataset = _read_undescribed_yolo(root, files, own, assembly, description)
     else:
         raise _nothing_to_read(root, files, data_format)
-    _note_the_rest(dataset, files, assembly)
+    if description and "yolo" in present:
+        note_other_classes(description, dataset, files, assembly)
+    note_the_rest(dataset, files, assembly)
     return dataset
 
 
@@ -125,66 +127,40 @@ def _formats(
     return {name: examples for name, examples in present.items() if examples}
 
 
+def _is_found(description: Description) -> bool:
+    return any(description.exists(entry) for entries in description.entries().values() for entry in entries)
+
+
+def _not_left_to(suffix: str, pictures: Sequence[Path], root: Path, disk: Disk) -> Sequence[Path]:
+    """Where some pictures are labelled in one format and the others in another, those are no backgrounds."""
+    finders = {each: LabelFiles(disk, root, each) for each in (".txt", ".xml")}
+    others = set(filter(finders[suffix].of, pictures))
+    if any(all(finder.of(picture) for finder in finders.values()) for picture in others):
+        return pictures
+    return [picture for picture in pictures if picture not in others]
+
+
 def _read_undescribed_yolo(
     root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly, description: Description | None
 ) -> Dataset:
     """`description` gives only the classes."""
-    names = None if description else read_class_lists(files, assembly.disk)
+    disk, names = assembly.disk, None
+    if not description:
+        nested = (
+            file for file in files if file.name.lower() in ("data.yaml", "data.yml") and names_classes(file, disk)
+        )
+        lists = {file: Description(file, disk).classes()[0] or [] for file in nested}
+        names = agreed_classes(lists | read_class_lists(files, disk))
     if not (description or names):
-        description, is_whole = _description_beside(root, assembly.disk)
+        description, is_whole = description_beside(root, disk)
         if description and is_whole:
             return read_described(description, assembly)
     names, count = description.classes() if description else (names, None)
-    return read_yolo(root, discover_splits(root, files, pictures, assembly), names, assembly, count)
-
-
-def _description_inside(pictures: Sequence[Path], root: Path, disk: Disk) -> Description | None:
-    """The YAML file that describes the data: in the root, or in the one folder that unpacking an archive leaves."""
-    tops = {picture.parts[len(root.parts)] for picture in pictures}
-    for folder in [root, root / tops.pop()] if len(tops) == 1 else [root]:
-        nearby = disk.yaml_files(folder)
-        found = [file for file in nearby if file.stem.lower() == "data"] or [
-            file for file in nearby if _names_classes(file, disk)
-        ]
-        if found:
-            return Description(_the_one(found, root), disk, at_home=True)
-    return None
-
-
-def _description_beside(root: Path, disk: Disk) -> tuple[Description | None, bool]:
-    """A YAML file in the folder above that points into this one, and whether all of its splits do."""
-    found = {}
-    for file in disk.yaml_files(root.parent):
-        inside = []
-        with suppress(UserError, OSError):
-            description = Description(file, disk)
-            for entries in description.entries().values():
-                with suppress(UserError):
-                    inside += [description.locate(entry)[0].is_relative_to(root) for entry in entries]
-        if any(inside):
-            found[file] = description, all(inside)
-    return found[_the_one(list(found), root)] if found else (None, False)
-
-
-def _names_classes(file: Path, disk: Disk) -> bool:
-    return bool(re.search(r"""^[ \t{]*["']?names["']?\s*:""", disk.text(file, MAX_YAML_BYTES), re.MULTILINE))
-
-
-def _the_one(descriptions: Sequence[Path], root: Path) -> Path:
-    if len(descriptions) > 1:
-        raise UserError(f"Several files describe data in {root}: {listed(descriptions)}. Name one as the data.")
-    return descriptions[0]
-
-
-def _note_the_rest(dataset: Dataset, files: Sequence[Path], assembly: Assembly) -> None:
-    """Account for the pictures in the folder that no split holds."""
-    known = {name for split in dataset.splits.values() for name in split.file_names()}
-    known |= {each.file for each in assembly.findings if each.kind is Kind.UNLABELLED_FOLDER}
-    for file in files:
-        if file.suffix.lower() in OTHER_SUFFIXES:
-            assembly.findings.add(Kind.OTHER_KIND, file, None, "convert it to JPEG or PNG.")
-        elif is_picture(file) and str(file) not in known and file.parent.name not in MASK_FOLDERS:
-            assembly.findings.add(Kind.UNLISTED, file)
+    groups = discover_splits(root, files, pictures, assembly)
+    if UNSPLIT in groups:
+        labelled = set(filter(LabelFiles(disk, root, ".txt").of, pictures))
+        groups[UNSPLIT] = in_labelled_folders(groups[UNSPLIT], labelled, assembly)
+    return read_yolo(root, groups, names, assembly, count)
 
 
 def _nothing_to_read(root: Path, files: Sequence[Path], data_format: str | None) -> UserError:
@@ -194,5 +170,5 @@ def _nothing_to_read(root: Path, files: Sequence[Path], data_format: str | None)
         return UserError(f"There are no pictures in {root}, of a kind that is read.{holds}")
     return UserError(
         f"No picture in {root} has {data_format or 'any'} labels. Expected YOLO .txt files or Pascal VOC .xml files "
-        f"with the pictures' names, or a COCO .json file.{holds}"
+        f"with the pictures' names, beside them or under 'labels' or 'Annotations', or a COCO .json file.{holds}"
     )

@@ -6,6 +6,7 @@ import stat
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,36 +24,20 @@ def _names(folder: str) -> list[str]:
         return []
 
 
-def _names_if_allowed(folder: str) -> list[str]:
-    with suppress(OSError, ValueError):
-        return _names(folder)
-    return []
-
-
-def _yaml_names(folder: str) -> list[str]:
-    return [name for name in _names_if_allowed(folder) if name.lower().endswith(YAML_SUFFIXES)]
-
-
-def _spelling(folder: str, name: str) -> str | None:
-    if os.path.exists(Path(folder, name)):  # noqa: PTH110
-        return name
-    alike = [each for each in _names_if_allowed(folder) if folded(each) == folded(name)]
-    return alike[0] if len(alike) == 1 else None
-
-
-_QUESTIONS: dict[str, Callable[..., Any]] = {
-    "tree": walk,
-    "names": _names,
-    "yaml": _yaml_names,
-    "spelling": _spelling,
-    "is_folder": os.path.isdir,
-}
-
-
 class Disk:
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], Any] = {}
         self._stamps: dict[str, int] = {}
+        self._spellings = cache(_spellings)
+        self._questions: dict[str, Callable[..., Any]] = {
+            "tree": walk,
+            "names": _names,
+            "yaml": self._yaml_names,
+            "spelling": self._spelling,
+            "is_folder": os.path.isdir,
+        }
+        self.is_settled = True
+        """False after a failure that may pass by itself, as when a network drive comes back."""
 
     def files_below(self, folder: Path) -> list[Path]:
         return list(map(Path, self._ask("tree", folder).files))
@@ -81,7 +66,11 @@ class Disk:
 
     def stamp(self, file: Path) -> int:
         """A number that changes whenever the file does. Call it before reading the file."""
-        self._stamps[str(file)] = stamp = _stamp(str(file))
+        try:
+            self._stamps[str(file)] = stamp = _stamp(str(file))
+        except (OSError, UserError):
+            self.is_settled = False
+            raise
         return stamp
 
     def text(self, file: Path, limit: int) -> str:
@@ -95,19 +84,35 @@ class Disk:
             "stamps": _digest(list(self._stamps.values())),
         }
 
+    def still_sees(self, seen: Mapping[str, Any]) -> bool:
+        """Whether everything stands as another `Disk`'s `as_seen` has it."""
+        with suppress(OSError, UserError):
+            if all(_digest(self._questions[name](*about)) == answer for answer, name, *about in seen["questions"]):
+                return _digest(list(map(_stamp, seen["files"]))) == seen["stamps"]
+        return False
+
     def _ask(self, question: str, *about: object) -> Any:
         key = (question, *map(str, about))
         if key not in self._answers:
-            self._answers[key] = _QUESTIONS[question](*key[1:])
+            self._answers[key] = self._questions[question](*key[1:])
         return self._answers[key]
 
+    def _yaml_names(self, folder: str) -> list[str]:
+        return [name for key, names in self._spellings(folder).items() if key.endswith(YAML_SUFFIXES) for name in names]
 
-def still_stands(seen: Mapping[str, Any]) -> bool:
-    """Whether a `Disk` would see again what its `as_seen` holds."""
-    with suppress(OSError, UserError):
-        if all(_digest(_QUESTIONS[name](*about)) == answer for answer, name, *about in seen["questions"]):
-            return _digest(list(map(_stamp, seen["files"]))) == seen["stamps"]
-    return False
+    def _spelling(self, folder: str, name: str) -> str | None:
+        if os.path.exists(Path(folder, name)):  # noqa: PTH110
+            return name
+        alike = self._spellings(folder).get(folded(name), [])
+        return alike[0] if len(alike) == 1 else None
+
+
+def _spellings(folder: str) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        for name in _names(folder):
+            spellings.setdefault(folded(name), []).append(name)
+    return spellings
 
 
 def _stamp(file: str) -> int:

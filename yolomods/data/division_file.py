@@ -2,22 +2,20 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from yolomods.data.dataset import Dataset, Source, Split
+from yolomods.data.dataset import Dataset, Source
 from yolomods.data.disk import YAML_SUFFIXES
 from yolomods.data.findings import Findings, Kind
 from yolomods.data.limits import MAX_LIST_BYTES, MAX_YAML_BYTES
-from yolomods.data.pairing import as_path
+from yolomods.data.membership import Membership, divide_by, known_paths
 from yolomods.data.splits import SPLITS
-from yolomods.data.text import NOTHING, clean_name, numbered_lines, printable, read_text, read_yaml
+from yolomods.data.text import NOTHING, as_path, clean_name, numbered_lines, read_text, read_yaml
 from yolomods.errors import UserError, listed
 from yolomods.files import write_atomically
 from yolomods.version import SPLIT_VERSION, require_known_version
@@ -25,10 +23,12 @@ from yolomods.version import SPLIT_VERSION, require_known_version
 DIVISION_FILE = "data.yaml"
 # Within a run's folder.
 DIVISION_FOLDER = "split"
+# The share of a run's pictures that some data must have, to be taken for the same data, moved or changed.
+SAME_DATA = 0.9
 
 
-def write_division(folder: Path, dataset: Dataset, how: Mapping[str, Any]) -> Path:
-    """Describe the splits of `dataset` in terms of its source. `how` is kept for people to read."""
+def write_division(folder: Path, dataset: Dataset, membership: Membership, **how: Any) -> Path:
+    """Describe a division of the source of `dataset`. `how` is kept for people to read."""
     source = dataset.source
     places = [str(source.path)]
     with suppress(ValueError):
@@ -38,9 +38,9 @@ def write_division(folder: Path, dataset: Dataset, how: Mapping[str, Any]) -> Pa
         )
     content: dict[str, Any] = {"format_version": SPLIT_VERSION, "source": places}
     content |= {name: value for name, value in source._asdict().items() if value and name != "path"} | dict(how)
-    for name, split in dataset.splits.items():
+    for name, paths in membership.items():
         content[name] = f"{name}.txt"
-        write_atomically(folder / content[name], "".join(f"{line}\n" for line in _lines(split, dataset.root)).encode())
+        write_atomically(folder / content[name], "".join(f"{line}\n" for line in paths).encode())
     if dataset.class_names:
         content["names"] = list(dataset.class_names)
     write_atomically(folder / DIVISION_FILE, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
@@ -65,35 +65,49 @@ def recorded_source(file: Path) -> Source | None:
 
 
 def divide_as_recorded(dataset: Dataset, file: Path) -> Dataset:
-    content, whole = _read(file), Split.joined(dataset.splits.values())
+    content = _read(file)
     if content.get("names", dataset.label_names) != dataset.label_names:
         raise UserError(
             f"{file} was written for the classes {listed(content['names'])}, but {dataset.source.path} now has "
             f"{listed(dataset.label_names)}. Split it again, or correct 'names'."
         )
-    lines = _lines(whole, dataset.root)
-    rows = {line: row for row, line in reversed(list(enumerate(lines)))}
-    unlabelled = {name for key in dataset.missing if key in dataset.splits for name in dataset.splits[key].file_names()}
-    # What the source's own splits lack is no concern of these.
-    findings = Findings(each for each in dataset.findings if each.split is None)
-    splits, missing, unused = {}, {}, set(rows.values())
-    for name in (name for name in SPLITS if content.get(name, "") not in NOTHING):
-        listing, chosen = file.parent / as_path(str(content[name])), dict[int, int]()
-        for number, line in numbered_lines(read_text(listing, MAX_LIST_BYTES)):
+    known, findings, membership = known_paths(dataset), Findings(), {}
+    for name, (listing, lines) in _lists(file).items():
+        chosen = dict[str, int]()
+        for number, line in lines:
             tidied = clean_name(line.rstrip(",;\t").strip('"'))
-            row = rows.get(line, rows.get(tidied, rows.get(tidied.replace("\\", "/"))))
-            if row is None:
+            path = next((each for each in (line, tidied, tidied.replace("\\", "/")) if each in known), None)
+            if path is None:
                 detail = f"{dataset.source.path} has no picture '{line[:200]}'."
                 findings.add(Kind.MISSING_PICTURE, listing, number, detail, split=name)
-            elif chosen.setdefault(row, number) != number:
+            elif chosen.setdefault(path, number) != number:
                 findings.add(Kind.REPEATED_PICTURE, listing, number)
-        splits[name] = whole.select(list(chosen))
-        unused -= chosen.keys()
-        if unlabelled and unlabelled.intersection(splits[name].file_names()):
-            missing[name] = f"The split '{name}' has pictures with no labels: {next(iter(dataset.missing.values()))}"
-    for row in sorted(unused):
-        findings.add(Kind.UNLISTED, whole.path(row))
-    return replace(dataset, splits=splits, findings=findings, missing=missing)
+        membership[name] = list(chosen)
+    divided = divide_by(dataset, membership)
+    return replace(divided, findings=[*divided.findings, *findings])
+
+
+def recorded_membership(run: Path) -> Membership | None:
+    """How the run in this folder divided its data, if it did."""
+    file = run / DIVISION_FOLDER / DIVISION_FILE
+    return {name: [line for _, line in lines] for name, (_, lines) in _lists(file).items()} if file.exists() else None
+
+
+def membership_behind(weights: str | Path, dataset: Dataset) -> Membership | None:
+    """The division that these weights were trained on, if their run made one, and it was of this data."""
+    if membership := recorded_membership(Path(weights).expanduser().parent):
+        paths = set().union(*membership.values())
+        if len(paths & known_paths(dataset)) >= SAME_DATA * len(paths):
+            return membership
+    return None
+
+
+def _lists(file: Path) -> dict[str, tuple[Path, list[tuple[int, str]]]]:
+    content = _read(file)
+    listings = {
+        name: file.parent / as_path(str(content[name])) for name in SPLITS if content.get(name, "") not in NOTHING
+    }
+    return {name: (listing, numbered_lines(read_text(listing, MAX_LIST_BYTES))) for name, listing in listings.items()}
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -104,10 +118,3 @@ def _read(file: Path) -> dict[str, Any]:
     if "source" not in content:
         raise UserError(f"{file} has a 'format_version' but no 'source', so it does not describe a division of data.")
     return content
-
-
-def _lines(split: Split, root: Path) -> list[str]:
-    """Each picture's path from the data's root."""
-    relative = cache(lambda folder: Path(os.path.relpath(folder, root)).as_posix())
-    ends = (name.rpartition(os.sep) for name in split.file_names())
-    return [clean_name(printable(f"{relative(folder)}/{name}".removeprefix("./"))) for folder, _, name in ends]

@@ -41,12 +41,14 @@ class Kind(Enum):
     TWO_READINGS = "warning", "Choices between two readings"
     SIMILAR_CLASSES = "warning", "Classes with nearly the same name"
     EXIF_UNSURE = "warning", "Pictures with an EXIF rotation that their labels are taken to follow"
+    DIM = "warning", "16-bit pictures that keep under 32 of 256 levels"
     TOO_SMALL = "warning", "Boxes too small for the picture size"
     COPY_WITHIN = "note", "Copies of a picture in the same split"
     EXIF_TURNED = "note", "Pictures labelled without their EXIF rotation, whose boxes were turned"
     CLIPPED = "note", "Boxes clipped to their picture"
     REPEATED_BOX = "note", "Boxes merged with another that they repeat exactly"
     REPEATED_PICTURE = "note", "Pictures listed again in one split, merged"
+    POLYGON = "note", "Label files with polygons, of which the hulls are taken"
     SWAPPED_CORNERS = "note", "Boxes whose corners were put in order"
     IGNORED = "note", "Crowds and difficult objects, neither learnt nor scored"
     EMPTY = "note", "Pictures labelled as empty"
@@ -82,7 +84,7 @@ class Finding(NamedTuple):
             "kind": self.kind.name.lower(),
             "file": printable(self.file),
             "line": self.place if isinstance(self.place, int) else None,
-            "message": f"{self.kind.title}: {self}",
+            "message": str(self) if self.kind.severity == "error" else f"{self.kind.title}: {self}",
         }
 
 

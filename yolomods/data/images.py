@@ -76,6 +76,15 @@ def read_stretched(path: Path, size: tuple[int, int]) -> Image.Image:
         return turned(_to_rgb(image).resize((width, height), Image.Resampling.BILINEAR, region), turn)
 
 
+def range_of_sixteen_bits(path: Path) -> tuple[int, int] | None:
+    """The least and the greatest value of a 16-bit grey picture."""
+    with opened(path) as image:
+        if not _has_sixteen_bits(image):
+            return None
+        values = np.asarray(image)
+        return int(values.min()), int(values.max())
+
+
 def pad_to_square(pixels: Pixels, place: Letterbox, size: int) -> Pixels:
     canvas = np.full((size, size, 3), PAD_VALUE, np.uint8)
     canvas[place.top : place.top + place.height, place.left : place.left + place.width] = pixels
@@ -125,8 +134,12 @@ def _pending_turn(image: Image.Image) -> int:
     return 1 if image.format == "TIFF" else _orientation(image)
 
 
+def _has_sixteen_bits(image: Image.Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+    if _has_sixteen_bits(image):
         image = Image.fromarray(np.rint(np.asarray(image, np.float32) / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise UserError("32-bit pixels have no fixed range. Save the picture with 8 or 16 bits.")

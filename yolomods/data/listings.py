@@ -1,20 +1,25 @@
 """Text files that list a split's pictures, by path or by name."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from yolomods.data.assembly import Assembly
+from yolomods.data.disk import Disk
 from yolomods.data.findings import Kind
 from yolomods.data.images import is_picture
 from yolomods.data.limits import MAX_LIST_BYTES
-from yolomods.data.pairing import PictureIndex, as_path
+from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import SPLITS, TRAIN_AND_VAL, first_split, group_by_folder, hinted_split, split_name
-from yolomods.data.text import numbered_lines
+from yolomods.data.text import as_path, numbered_lines
 from yolomods.errors import UserError, listed
 
 Groups = dict[str, list[Path]]
+
+_BACKGROUNDS = re.compile(r"background|negative|empty|背景|负样本|\b(bg|neg)\b", re.IGNORECASE)
 
 
 def listed_lines(text: str) -> list[tuple[int, str]]:
@@ -34,65 +39,113 @@ def read_listing(
         places = filter(None, (disk.find(base / written) for base in (listing.parent, *bases)))
         return [(place, set(disk.names(place))) for place in places]
 
-    pictures: dict[Path, Path] = {}
-    for number, line in listed_lines(disk.text(listing, MAX_LIST_BYTES)):
-        path = as_path(line)
+    lines = [(number, line, as_path(line)) for number, line in listed_lines(disk.text(listing, MAX_LIST_BYTES))]
+
+    @cache
+    def informed_index() -> PictureIndex:
+        index().expect(path for *_, path in lines)
+        return index()
+
+    def find(path: Path) -> list[Path]:
         if is_picture(path):
             found = [place / path.name for place, names in folders(path.parent) if path.name in names][:1]
-            found = found or index().by_path(path, listing.parent, first_split(path.parts[-3:-1][::-1]))
+            found = found or informed_index().by_path(path, listing.parent, first_split(path.parts[-3:-1][::-1]))
         else:
-            found = index().by_stem(path.name, listing.parent / path.parent, None)
+            found = index().by_stem(path.name, path.parent, listing.parent / path.parent, None)
         if not found and path.suffix and not path.parent.name:
-            found = index().by_stem(path.stem, listing.parent, None)
-        found = [each for each in found if first_split(each.parts[-3:-1]) == split] or found
-        if len(found) > 1:
+            found = index().by_stem(path.stem, path.parent, listing.parent, None)
+        return [each for each in found if len(found) > 1 and first_split(each.parts[-3:-1]) == split] or found
+
+    pictures: dict[Path, None] = {}
+    for number, line, path in lines:
+        if len(found := find(path)) > 1:
             detail = f"'{line}' could be any of {listed(found)}. Write its path."
             findings.add(Kind.AMBIGUOUS, listing, number, detail, split=split)
-        elif not found or pictures.get(found[0], path).parts[-2:-1] not in (path.parts[-2:-1], ()):
+        elif not found:
             findings.add(Kind.MISSING_PICTURE, listing, number, f"there is no picture '{line[:200]}'.", split=split)
-        elif pictures.setdefault(found[0], path) is not path:
+        elif found[0] in pictures:
             findings.add(Kind.REPEATED_PICTURE, listing, number)
+        else:
+            pictures[found[0]] = None
     return list(pictures)
 
 
 def discover_splits(root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly) -> Groups:
     """The splits of a folder that has no description: by its lists if it has any, else by its folders."""
-    by_folder, listings = group_by_folder(pictures, root), _listings(files, pictures)
+    by_folder = group_by_folder(pictures, root)
+    has_split_folders = sum(name in SPLITS for name in by_folder) > 1
+    stems = {picture.stem for picture in pictures}
+    texts = [file for file in files if file.suffix.lower() == ".txt" and file.stem not in stems]
+    listings = _named_listings(texts, assembly.disk)
+    if not (listings or has_split_folders):
+        listings = _hinted_listings(texts, assembly.disk)
+    if not listings:
+        return by_folder
+
     index = cache(lambda: PictureIndex(pictures, root))
     by_list: Groups = defaultdict(list)
     for listing, name in listings.items():
         by_list[name] += read_listing(listing, name, [root], index, assembly)
-    if not by_list:
-        return by_folder
-    if sum(name in SPLITS for name in by_folder) > 1:
+    if has_split_folders:
         _require_agreement(by_list, by_folder, listings)
         by_list = {name: group for name, group in by_folder.items() if name in SPLITS} | by_list
+    elif not by_list.keys() & {"train", TRAIN_AND_VAL}:
+        # Lists of the pictures to hold out leave the rest for training.
+        held_out = set(chain(*by_list.values()))
+        if rest := [picture for picture in pictures if picture not in held_out]:
+            by_list["train"] = rest
     return {name: list(dict.fromkeys(group)) for name, group in by_list.items()}
 
 
-def _listings(files: Sequence[Path], pictures: Sequence[Path]) -> dict[Path, str]:
+def in_labelled_folders(pictures: Sequence[Path], labelled: Container[Path], assembly: Assembly) -> list[Path]:
+    """A folder in which nothing is labelled holds results or work to do, unless its name says "background"."""
+    folders = {picture.parent for picture in pictures if picture in labelled}
+    kept = []
+    for picture in pictures:
+        if not folders or picture.parent in folders or _BACKGROUNDS.search(picture.parent.name):
+            kept.append(picture)
+        else:
+            assembly.findings.add(Kind.UNLABELLED_FOLDER, picture)
+    return kept
+
+
+def _lists_pictures(file: Path, disk: Disk) -> bool:
+    """False for an empty file, and for a label file that has lost its picture."""
+    lines = listed_lines(disk.text(file, MAX_LIST_BYTES))
+    return bool(lines) and not re.fullmatch(r"[\d.e-]+([\s,;]+[\d.e-]+){4,}", lines[0][1][:200])
+
+
+def _named_listings(texts: Sequence[Path], disk: Disk) -> dict[Path, str]:
     """Each list with its split: those of VOC's `ImageSets/Main`, or else those of the highest folder that has any."""
-    stems = {picture.stem for picture in pictures}
     by_folder: dict[Path, dict[Path, str]] = defaultdict(dict)
-    for file in files:
-        if file.suffix.lower() == ".txt" and file.stem not in stems:
-            name = split_name(file.stem.lower())
-            # VOC's `dog_train.txt` lists the pictures of one class, and `train_0001.txt` is a stray label file.
-            if name not in SPLITS and file.stem.lower().endswith(("list", "set", "images", "files")):
-                name = hinted_split(file.stem) or name
-            if name in (*SPLITS, TRAIN_AND_VAL):
-                by_folder[file.parent][file] = name
+    for file in texts:
+        if (name := split_name(file.stem.lower())) in (*SPLITS, TRAIN_AND_VAL) and _lists_pictures(file, disk):
+            by_folder[file.parent][file] = name
     chosen = [folder for folder in by_folder if [part.lower() for part in folder.parts[-2:]] == ["imagesets", "main"]]
-    if not chosen and by_folder:
-        highest = min(len(folder.parts) for folder in by_folder)
-        chosen = [folder for folder in by_folder if len(folder.parts) == highest]
-        names = [name for folder in chosen for name in set(by_folder[folder].values())]
-        if len(names) > len(set(names)):
+    if chosen:
+        return {file: name for folder in chosen for file, name in by_folder[folder].items()}
+    highest = min((len(folder.parts) for folder in by_folder), default=0)
+    return _one_for_each_split(
+        dict(chain(*(each.items() for key, each in by_folder.items() if len(key.parts) == highest)))
+    )
+
+
+def _hinted_listings(texts: Sequence[Path], disk: Disk) -> dict[Path, str]:
+    """Lists such as `train_list.txt`, if several splits have one."""
+    hinted = {file: name for file in texts if (name := hinted_split(file.stem))}
+    if len(set(hinted.values())) > 1:
+        hinted = {file: name for file, name in hinted.items() if _lists_pictures(file, disk)}
+    return _one_for_each_split(hinted) if len(set(hinted.values())) > 1 else {}
+
+
+def _one_for_each_split(listings: dict[Path, str]) -> dict[Path, str]:
+    for name in dict.fromkeys(listings.values()):
+        if len(rivals := [file for file in listings if listings[file] == name]) > 1:
             raise UserError(
-                f"Several folders list the splits: {listed(chosen)}. Name the lists that you mean in a data.yaml, "
+                f"Several files list the split '{name}': {listed(rivals)}. Name those that you mean in a data.yaml, "
                 "or move the others away."
             )
-    return {file: name for folder in chosen for file, name in by_folder[folder].items()}
+    return listings
 
 
 def _require_agreement(by_list: Groups, by_folder: Groups, listings: Mapping[Path, str]) -> None:

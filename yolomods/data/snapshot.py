@@ -5,10 +5,10 @@ from typing import Any
 
 from yolomods.data.cache import CacheEntry
 from yolomods.data.dataset import Dataset, Pictures, Source, Split, Truth
-from yolomods.data.disk import Disk, still_stands
+from yolomods.data.disk import Disk
 from yolomods.data.findings import Finding, Kind
 
-_PLAIN_FIELDS = ("num_classes", "class_names", "category_ids", "image_ids", "missing")
+_PLAIN_FIELDS = ("num_classes", "class_names", "category_ids", "image_ids", "missing", "extent")
 
 
 class Snapshot:
@@ -17,7 +17,7 @@ class Snapshot:
         self._entry = CacheEntry(source.path, "labels", source.data_format, source.label_frame)
 
     def load(self) -> Dataset | None:
-        if (stored := self._entry.load()) is None or not still_stands(stored[0]["seen"]):
+        if (stored := self._entry.load()) is None or not Disk().still_sees(stored[0]["seen"]):
             return None
         values, arrays = stored
 
@@ -33,8 +33,7 @@ class Snapshot:
         )
 
     def store(self, dataset: Dataset, disk: Disk) -> None:
-        # An error may pass by itself, as when a network drive comes back.
-        if any(each.kind.severity == "error" for each in dataset.findings):
+        if not disk.is_settled:
             return
         values = {name: getattr(dataset, name) for name in _PLAIN_FIELDS}
         values |= {"seen": disk.as_seen(), "root": str(dataset.root), "splits": list(dataset.splits)}

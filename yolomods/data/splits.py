@@ -66,7 +66,9 @@ def group_by_folder(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
 
     names = {folder: name_of(parts) for folder, parts in below.items()}
     if not exact and len(set(names.values()) - {OUTSIDE}) < 2:
-        return {folder_split(top, root) or only_split(root): list(parents)}
+        name = folder_split(top, root)
+        is_named = name == "train" or name in set(map(split_name, top.parts[len(root.parts) :]))
+        return {name if name and is_named else only_split(root): list(parents)}
     groups = defaultdict(list)
     for file, parent in parents.items():
         groups[names[parent]].append(file)

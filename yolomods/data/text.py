@@ -1,6 +1,7 @@
 """Text and YAML files, read the same way everywhere."""
 
 import json
+import os
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -42,6 +43,11 @@ def clean_name(name: str) -> str:
 def folded(name: str) -> str:
     """A file's name as Windows and macOS compare it."""
     return clean_name(name).casefold()
+
+
+def as_path(written: str) -> Path:
+    """A path from a file that may have been written on Windows."""
+    return Path(os.path.expanduser(written.strip().replace("\\", "/")))  # noqa: PTH111
 
 
 def printable(path: object) -> str:

@@ -12,9 +12,10 @@ from lxml import etree
 from yolomods.data.assembly import TOO_MANY_BOXES, Annotation, Assembly, Labelled
 from yolomods.data.dataset import Dataset
 from yolomods.data.findings import Kind, refusal
+from yolomods.data.label_files import LabelFiles
 from yolomods.data.limits import MAX_BOXES, MAX_CLASSES, MAX_LABEL_BYTES
-from yolomods.data.listings import discover_splits
-from yolomods.data.pairing import LabelFiles, PictureIndex
+from yolomods.data.listings import Groups, discover_splits, in_labelled_folders
+from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import folder_split
 from yolomods.data.text import clean_name, read_bytes
 from yolomods.errors import UserError, listed
@@ -24,24 +25,21 @@ MASK_FOLDERS = ("SegmentationClass", "SegmentationObject")
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly) -> Dataset:
-    """Classes are numbered in the sorted order of their names, over all splits."""
+def read_voc(
+    root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly, groups: Groups | None = None
+) -> Dataset:
+    """Classes are numbered in the sorted order of their names, over all splits. `groups` are a description's."""
     findings = assembly.findings
     pictures = [picture for picture in pictures if picture.parent.name not in MASK_FOLDERS]
     label_files, ambiguous = _pair(root, files, pictures, assembly)
-    groups = discover_splits(root, files, pictures, assembly)
-
-    # A folder in which nothing is labelled holds illustrations or results, not backgrounds.
-    labelled_folders = {picture.parent for picture in chain(label_files, ambiguous)}
-    missing = {}
-    for name, group in groups.items():
-        if members := [picture for picture in group if picture.parent in labelled_folders]:
-            for picture in sorted(set(group) - set(members)):
-                findings.add(Kind.UNLABELLED_FOLDER, picture)
-            groups[name] = members
-        if group and not any(picture in label_files or picture in ambiguous for picture in group):
-            missing[name] = f"The split '{name}' has no labels: none of its pictures has an XML file."
-
+    labelled = {*label_files, *ambiguous}
+    groups = groups or discover_splits(root, files, pictures, assembly)
+    groups = {name: in_labelled_folders(group, labelled, assembly) for name, group in groups.items()}
+    missing = {
+        name: f"The split '{name}' has no labels: none of its pictures has an XML file."
+        for name, group in groups.items()
+        if group and labelled.isdisjoint(group)
+    }
     in_use = set(chain(*(group for name, group in groups.items() if name not in missing)))
     rows, labels = {}, dict[str, int]()
     # Also those that no split lists, so that the classes do not depend on the lists.
@@ -73,7 +71,9 @@ def _pair(
     for file in strays:
         # One that lies among its folder's paired files has lost its picture, and must not take another folder's.
         if file not in finder.seen:
-            owners[file] = index.by_stem(file.stem, file.parent, folder_split(file.parent, root))
+            owners[file] = index.by_stem(
+                file.stem, file.parent.relative_to(root), file.parent, folder_split(file.parent, root)
+            )
         if not owners[file]:
             assembly.findings.add(Kind.ORPHAN, file)
 

@@ -10,9 +10,9 @@ from yolomods.data.assembly import TOO_MANY_BOXES, Annotation, Assembly, Labelle
 from yolomods.data.dataset import Dataset
 from yolomods.data.disk import Disk
 from yolomods.data.findings import Kind
+from yolomods.data.label_files import LabelFiles
 from yolomods.data.limits import MAX_BOXES, MAX_CLASSES, MAX_LABEL_BYTES
 from yolomods.data.orientation import Box
-from yolomods.data.pairing import LabelFiles
 from yolomods.data.splits import SPLITS, TRAIN_AND_VAL, split_name
 from yolomods.data.text import clean_name, numbered_lines
 from yolomods.errors import UserError, listed
@@ -55,7 +55,7 @@ def read_yolo(
         if rival != picture:
             detail = f"{listed([rival, picture])} would share one label file. Rename or remove one."
             findings.add(Kind.AMBIGUOUS, picture, None, detail, picture=picture)
-        annotation = read_label_file(files[0], num_classes, assembly.disk) if files else Annotation()
+        annotation = read_label_file(files[0], num_classes, assembly) if files else Annotation()
         rows[picture] = assembly.add(picture, annotation, faulty=rival != picture)
     for file in finder.orphans():
         if not is_class_list(file) and split_name(file.stem) not in (*SPLITS, TRAIN_AND_VAL):
@@ -73,25 +73,29 @@ def is_class_list(file: Path) -> bool:
     return file.name.lower() in CLASS_LISTS or file.suffix.lower() == ".names"
 
 
-def read_class_lists(files: Sequence[Path], disk: Disk) -> list[str] | None:
-    """The names in `classes.txt` or Darknet's like of it. LabelImg adds to the list as it goes, folder by folder."""
+def read_class_lists(files: Sequence[Path], disk: Disk) -> dict[Path, list[str]]:
+    """The names in `classes.txt` or Darknet's like of it."""
     lists = {
         file: [clean_name(line) for _, line in numbered_lines(disk.text(file, MAX_LABEL_BYTES))]
         for file in filter(is_class_list, files)
     }
-    lists = {file: names for file, names in lists.items() if file.suffix.lower() == ".txt"} or lists
+    return {file: names for file, names in lists.items() if file.suffix.lower() == ".txt"} or lists
+
+
+def agreed_classes(lists: Mapping[Path, list[str]]) -> list[str] | None:
+    """The longest list, if all others begin it: LabelImg adds to its list as it goes, folder by folder."""
     longest = max(lists.values(), key=len, default=[])
     if any(names != longest[: len(names)] for names in lists.values()):
-        raise UserError(f"These files list different classes: {listed(lists)}. Make them agree.")
+        raise UserError(f"These files list different classes: {listed(lists)}. Make them agree, or name one data set.")
     if len(longest) > MAX_CLASSES:
         raise UserError(f"{listed(lists)} lists more than {MAX_CLASSES:,} classes, which is the limit.")
     return longest or None
 
 
-def read_label_file(file: Path, num_classes: int | None, disk: Disk) -> Annotation:
-    annotation = Annotation(file, in_fractions=True)
+def read_label_file(file: Path, num_classes: int | None, assembly: Assembly) -> Annotation:
+    annotation, polygons = Annotation(file, in_fractions=True), []
     try:
-        text = disk.text(file, MAX_LABEL_BYTES)
+        text = assembly.disk.text(file, MAX_LABEL_BYTES)
     except (UserError, OSError) as error:
         return Annotation(file, faults=[(None, error)])
     for number, line in enumerate(text.splitlines(), 1):
@@ -103,8 +107,11 @@ def read_label_file(file: Path, num_classes: int | None, disk: Disk) -> Annotati
         try:
             label, *coordinates = _numbers(row)
             annotation.objects.append(Labelled(_box(coordinates), _class(label, num_classes), number))
+            polygons += [number] * (len(coordinates) > 4)
         except UserError as error:
             annotation.faults.append((number, str(error)))
+    if polygons:
+        assembly.findings.add(Kind.POLYGON, file, polygons[0], f"{len(polygons)} of {len(annotation.objects)} rows.")
     return annotation
 
 

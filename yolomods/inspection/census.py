@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from yolomods.data.box_sizes import FINEST_STRIDE, scaled_sides, size_advice, too_small
+from yolomods.data.advice import FINEST_STRIDE, class_advice, scaled_sides, size_advice, too_small
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.duplicates.relations import Duplicates, Pair
 from yolomods.data.duplicates.search import find_duplicates
 from yolomods.data.findings import Finding, Findings, Kind, by_kind
+from yolomods.data.leaks import find_leaks
+from yolomods.data.selection import undivided_splits
 from yolomods.data.splits import TRAIN_AND_VAL
 from yolomods.data.survey import survey
 from yolomods.data.text import printable
@@ -25,21 +27,20 @@ class Census:
     duplicates: Duplicates
     findings: list[Finding]
     imgsz: int
+    leaks: int
 
     def class_counts(self, split: Split) -> list[int]:
         return np.bincount(split.objects.labels, minlength=self.dataset.num_classes).tolist()
 
     def advice(self) -> list[str]:
         """On the whole, rather than on single files."""
-        advice = size_advice(self.duplicates.pictures, self.imgsz)
-        counts = {name: self.class_counts(split) for name, split in self.dataset.splits.items()}
-        names = self.dataset.label_names
-        if "train" in counts:
-            scored = np.sum(list(counts.values()), 0)
-            unseen = [
-                name for name, own, total in zip(names, counts["train"], scored, strict=True) if total and not own
-            ]
-            advice += [f"The class '{name}' has no box in 'train', so it cannot be learnt." for name in unseen[:10]]
+        advice = size_advice(self.duplicates.pictures, self.imgsz) + class_advice(self.dataset)
+        if self.leaks:
+            advice.append(
+                f"Training will leave out {self.leaks:,} picture(s) as copies of validation or test pictures."
+            )
+        if undivided_splits(self.dataset):
+            advice.append("There is nothing to validate on, so training will divide the pictures.")
         return advice
 
     def pairs_that_matter(self) -> list[Pair]:
@@ -114,4 +115,6 @@ def take_census(dataset: Dataset, imgsz: int) -> Census:
     pictures = found.pictures
     for row, count in Counter(pictures.owners()[too_small(pictures, imgsz)].tolist()).items():
         findings.add(Kind.TOO_SMALL, pictures.path(row), None, f"{count} narrower than {FINEST_STRIDE} px at {imgsz}.")
-    return Census(dataset, found, findings, imgsz)
+    # By training's own search, which then finds it in the cache.
+    leaks, _ = find_leaks(surveyed, "train", "val", "test")
+    return Census(dataset, found, findings, imgsz, int(leaks.sum()))

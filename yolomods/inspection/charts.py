@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.colors import LogNorm
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from yolomods.data.box_sizes import FINEST_STRIDE, scaled_sides
+from yolomods.data.advice import FINEST_STRIDE, scaled_sides
 from yolomods.data.text import printable
 from yolomods.figures import figure_in
 from yolomods.fonts import legible
@@ -36,7 +36,7 @@ def plot_labels(path: Path, census: Census) -> None:
             x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2 / pictures.pictures.sizes[pictures.owners()]).T
             *_, cells = positions.hist2d(x, y, BINS, range=[[0, 1], [0, 1]], cmin=1, norm=LogNorm(1))
             positions.set(title="Box centres", xlabel="Across the picture", ylabel="Down", ylim=(1, 0), aspect=1)
-            figure.colorbar(cells, label="Boxes", format="%g")
+            _add_scale(positions, cells)
 
 
 def _plot_classes(axes: Any, census: Census, names: list[str]) -> None:
@@ -59,6 +59,12 @@ def _plot_sizes(axes: Any, sides: Any, imgsz: int) -> None:
     axes.plot(edge, edge[::-1], "r--", linewidth=1, label=f"{FINEST_STRIDE} px, the finest stride")
     axes.set(title=f"Box sizes at {imgsz} px", xlabel="Width", ylabel="Height", xscale="log", yscale="log", aspect=1)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
+        axis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.legend(loc="upper left")
-    axes.figure.colorbar(cells, label="Boxes", format="%g")
+    _add_scale(axes, cells)
+
+
+def _add_scale(axes: Any, cells: Any) -> None:
+    cells.set_clim(1, max(cells.norm.vmax, 2))
+    scale = axes.figure.colorbar(cells, label="Boxes", format="%g", ticks=LogLocator(subs=(1, 2, 5)))
+    scale.minorticks_off()

@@ -1,5 +1,6 @@
 """A folder of labelled pictures as a Lightning data module."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import cv2
 import torch
-from lightning import LightningDataModule, Trainer
+from lightning import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
@@ -16,18 +17,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 from yolomods.data.augmentation import build_augmentations
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.discover import read_dataset
-from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, write_division
-from yolomods.data.findings import FINDINGS_FILE, summary_lines, write_findings
+from yolomods.data.findings import summary_lines
+from yolomods.data.fingerprint import changes
+from yolomods.data.membership import Membership
 from yolomods.data.samples import Item, ScoringSamples, TrainingSamples, collate
-from yolomods.data.selection import (
-    DIVISION_SEED,
-    Selection,
-    changes,
-    require_sound,
-    select_for_scoring,
-    select_for_training,
-    undivided_split,
-)
+from yolomods.data.selection import Selection, require_sound, select_for_scoring, select_for_training, undivided_splits
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import default_workers, in_process_group
@@ -99,10 +93,11 @@ class DetectionDataModule(LightningDataModule):
         self.dataset = self._as_read = (
             data if isinstance(data, Dataset) else read_dataset(data, data_format, label_frame)
         )
-        used = [train_split, val_split, undivided_split(self.dataset) or train_split]
+        used = [train_split, val_split, *undivided_splits(self.dataset)]
         if self.dataset.errors(used):
             require_sound(survey(self.dataset, used).dataset, used, skip_faulty)
         self.selection: Selection | None = None
+        self._earlier_division: Membership | None = None
         self.refuses_changes = False
         self.changes: list[str] = []
 
@@ -119,31 +114,55 @@ class DetectionDataModule(LightningDataModule):
         if stage == "fit":
             _require_agreement(self.select())
         self._split(use)
-        if self.selection and (division := self.selection.division):
-            sizes = ", ".join(f"{len(split):,} {name}" for name, split in division.splits.items())
-            rank_zero_info(f"With nothing to validate on, the pictures are divided as by 'yolomods split': {sizes}.")
+        if self.selection and (membership := self.selection.membership):
+            sizes = ", ".join(f"{len(paths):,} {name}" for name, paths in membership.items())
+            how = "as for the earlier run" if self._earlier_division else "as by 'yolomods split'"
+            rank_zero_info(f"With nothing to validate on, the pictures are divided {how}: {sizes}.")
         for line in summary_lines(self.dataset.findings_about(self.split_names[each] for each in {use, "val"})):
             rank_zero_info(line)
-        if stage == "fit" and self.trainer and self.trainer.logger and self.trainer.logger.log_dir:
-            record_data(self.trainer, Path(self.trainer.logger.log_dir))
 
     def select(self) -> Selection:
         """Settle, before the first step, which pictures are trained on and scored."""
-        uses = ("train", "val") if self.trainer is None or self.trainer.limit_val_batches else ("train",)
-        if self.selection is None or len(self.selection.fingerprint) < len(uses):
+        validates = self.trainer is None or bool(self.trainer.limit_val_batches)
+        if self.selection is None or (validates and not self.selection.validates):
             train, val, test = self.split_names.values()
-            options = {"skip_faulty": self.skip_faulty, "keep_copies": self.keep_copies}
-            self.selection = select_for_training(self._as_read, train, val if "val" in uses else None, test, **options)
+            self.selection = select_for_training(
+                self._as_read,
+                train,
+                val if validates else None,
+                test,
+                skip_faulty=self.skip_faulty,
+                keep_copies=self.keep_copies,
+                membership=self._earlier_division,
+            )
             self.dataset = self.selection.dataset
-        for use in uses:
+        for use in ("train", "val") if validates else ("train",):
             self._labelled(use)
         return self.selection
 
+    def keep_division(self, membership: Membership | None) -> None:
+        """Use an earlier run's division. Dealing changed data anew would move trained pictures into `test`."""
+        if membership and not (self.selection and self.selection.membership == membership):
+            self._earlier_division, self.selection, self.dataset = membership, None, self._as_read
+
+    @property
+    def division_digest(self) -> str | None:
+        """Tells one division of its own making from another."""
+        membership = self.selection and self.selection.membership
+        return hashlib.sha256(ascii(sorted(membership["train"])).encode()).hexdigest()[:16] if membership else None
+
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.selection.fingerprint, "changes": self.changes} if self.selection else {}
+        if self.selection is None:
+            return {}
+        # One text a split, because a list of many is slow to unpickle safely.
+        division = {name: "\n".join(paths) for name, paths in (self.selection.membership or {}).items()}
+        return {"fingerprint": self.selection.fingerprint, "changes": self.changes, "division": division}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not (state_dict and self.trainer and self.trainer.state.fn == "fit"):
+        if not state_dict:
+            return
+        self.keep_division({name: text.split("\n") for name, text in state_dict["division"].items()})
+        if not (self.trainer and self.trainer.state.fn == "fit"):
             return
         found = changes(state_dict["fingerprint"], self.select().fingerprint)
         message = f"The data has changed since the checkpoint was written: {'; '.join(found)}."
@@ -182,9 +201,9 @@ class DetectionDataModule(LightningDataModule):
 
     def _split(self, use: str) -> Split:
         name = self.split_names[use]
-        if use == "train" or (not self.dataset.has(name) and self.selection is None and undivided_split(self.dataset)):
+        if use == "train" or (not self.dataset.has(name) and self.selection is None and undivided_splits(self.dataset)):
             self.select()
-        if use == "test" or (use == "val" and not (self.selection and len(self.selection.fingerprint) > 1)):
+        if use == "test" or (use == "val" and not (self.selection and self.selection.validates)):
             self.dataset = select_for_scoring(self.dataset, name, self.skip_faulty)
         return self._labelled(use)
 
@@ -216,22 +235,6 @@ class DetectionDataModule(LightningDataModule):
             persistent_workers=workers > 0,
             worker_init_fn=_single_threaded,
         )
-
-
-def record_data(trainer: Trainer, folder: Path) -> None:
-    """Keep with a run what was changed or left out of its data, and how the data was divided if the run did that."""
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    if not (trainer.is_global_zero and isinstance(data, DetectionDataModule) and (selection := data.selection)):
-        return
-    if any(folder.resolve().is_relative_to(each.resolve()) for each in selection.dataset.folders()):
-        return
-    if selection.division and not (folder / DIVISION_FOLDER / DIVISION_FILE).exists():
-        write_division(
-            folder / DIVISION_FOLDER, selection.division, {"ratios": selection.ratios, "seed": DIVISION_SEED}
-        )
-    if selection.dataset.findings and not (folder / FINDINGS_FILE).exists():
-        write_findings(folder / FINDINGS_FILE, selection.dataset.findings)
-        rank_zero_info(f"Each finding about the data is listed in {folder / FINDINGS_FILE}.")
 
 
 def _require_agreement(selection: Selection) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn, optim
+from torch.nn.modules.batchnorm import _NormBase
 
-from yolomods.data.box_sizes import size_advice
-from yolomods.errors import NotFinite, UserError
+from yolomods.data.advice import class_advice, size_advice
+from yolomods.data.division_file import DIVISION_FOLDER
+from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
 from yolomods.heads import DetectHead, Losses, Targets
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
+from yolomods.training.data_record import record_data
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
@@ -30,6 +34,10 @@ from yolomods.training.validation import ScoringPass
 from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
 CHECKPOINT_KEY = "yolomods"
+OTHER_DIVISION = (
+    "These weights were trained on another division of unsplit data, so pictures that they have learnt may now be "
+    f"scored. If it is the same data, read it through their run's folder '{DIVISION_FOLDER}'."
+)
 CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
 
 Batch = tuple[Tensor | Sequence[Tensor], Targets]
@@ -95,7 +103,7 @@ class DetectionModule(LightningModule):
             if stage == "fit":
                 self.model.check_training_size(data.imgsz)
                 self.model.adopt_classes(data.num_classes, data.class_names)
-                self._advise_on_sizes(data)
+                self._advise(data)
             else:
                 self.model.check_size(data.imgsz)
                 self._class_order = self.model.class_order(data.num_classes, data.class_names)
@@ -104,7 +112,9 @@ class DetectionModule(LightningModule):
         if isinstance(strategy, ParallelStrategy) and isinstance(strategy._layer_sync, TorchSyncBatchNorm):
             strategy._layer_sync = NoConversion()
 
-    def _advise_on_sizes(self, data: DetectionDataModule) -> None:
+    def _advise(self, data: DetectionDataModule) -> None:
+        for advice in class_advice(data.dataset, data.dataset.resolve(data.split_names["train"])):
+            rank_zero_warn(advice)
         if isinstance(head := self.model.head, DetectHead):
             split, reach = data.dataset.split(data.split_names["train"]), 2 * (head.bins - 1) * max(head.strides)
             for advice in size_advice(split, data.imgsz, min(head.strides), reach):
@@ -150,8 +160,13 @@ class DetectionModule(LightningModule):
         # Lightning keeps the mode that it finds, and a loaded model is in evaluation mode.
         if not self.model.training:
             self.model.train()
+        if self.logger and self.logger.log_dir:
+            record_data(self.trainer, Path(self.logger.log_dir))
 
     def on_train_start(self) -> None:
+        self._note_division()
+        norms = (module for module in self.model.modules() if isinstance(module, _NormBase))
+        self._statistics = [each for norm in norms for each in norm.buffers(recurse=False) if each.is_floating_point()]
         # Not before: DDP has now given every process the same weights.
         self._start_average()
         self._pending_batches, self._watch = 0, FiniteWatch()
@@ -160,6 +175,16 @@ class DetectionModule(LightningModule):
             self.best_map, self.best_epoch, self._stalled_for = -1.0, self.current_epoch, 0
             self._seed = torch.initial_seed()
         self._resumed = None
+
+    def _division(self) -> str | None:
+        return getattr(self.trainer.datamodule, "division_digest", None)  # type: ignore[attr-defined]
+
+    def _note_division(self) -> None:
+        before, now = self.model.origin.pop("division", None), self._division()
+        if now:
+            self.model.origin["division"] = now
+        if before and now and before != now and not self._resumed:
+            rank_zero_warn(OTHER_DIVISION)
 
     def _start_average(self) -> None:
         self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
@@ -200,7 +225,7 @@ class DetectionModule(LightningModule):
             losses = self.model.compute_losses(images, targets)
         for name, value in losses._asdict().items():
             self._watch.watch(f"the {name} loss", [value])
-        self._watch.watch("a norm's running statistic", list(filter(Tensor.is_floating_point, self.model.buffers())))
+        self._watch.watch("a norm's running statistic", self._statistics)
         self._watch.look_if_cheap(self.device)
         return losses
 
@@ -252,6 +277,9 @@ class DetectionModule(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self.is_best = False
+        now = self._division() if self.trainer.state.fn != "fit" else None
+        if now and self.model.origin.get("division", now) != now:
+            raise UserError(OTHER_DIVISION)
         self._watch.look(together=True)
         if self._average:
             self._average.synchronize()
@@ -259,10 +287,9 @@ class DetectionModule(LightningModule):
         self._pass = ScoringPass(self.averaged_model, loader, self._class_order)
 
     def validation_step(self, batch: Batch, index: int) -> None:
-        try:
-            self._pass.add(self._as_input(batch[0]), batch[1])
-        except NotFinite as error:
-            raise NotFinite(f"In epoch {self.current_epoch + 1}, validation step {index + 1}: {error}") from None
+        self._pass.add(
+            self._as_input(batch[0]), batch[1], f"epoch {self.current_epoch + 1}, validation step {index + 1}"
+        )
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:

@@ -1,7 +1,6 @@
 """A whole training run, from its options to its folder of results."""
 
 import logging
-import signal
 import sys
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -10,11 +9,10 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from yolomods.build import build_model, load_model
 from yolomods.data.discover import read_dataset
-from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, divide_as_recorded
+from yolomods.data.division_file import DIVISION_FOLDER, membership_behind, recorded_membership
 from yolomods.errors import UserError, listed
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import write_report
@@ -31,6 +29,7 @@ from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.launch import plan_launch
 from yolomods.training.module import DetectionModule
 from yolomods.training.run_record import CHECKPOINT_FILE, RunRecord
+from yolomods.training.stopping import ending_cleanly
 
 LIGHTNING_PRECISIONS: dict[str, Any] = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
 VARIANT_OPTIONS = (
@@ -42,10 +41,11 @@ log = logging.getLogger("yolomods")
 
 
 def run_training(
-    config: RunConfig, place: OutputFolder | Path, allow_changed_data: bool = False
+    config: RunConfig, place: OutputFolder | Path, allow_changed_data: bool = False, amended: RunConfig | None = None
 ) -> tuple[Path, Scores | None]:
     """Train into a new folder, or resume the run in `place`, then score the best weights.
 
+    `amended` replaces a resumed run's stored options, once its data has passed.
     Returns the folder, and on the first process the scores.
     """
     load_plugins(config.plugin)
@@ -54,7 +54,7 @@ def run_training(
     precision = parse_precision(config.precision, device)
     recipe = config.make_recipe()
     set_threads(config.threads)
-    with closing(RunRecord(place, config)) as record, quiet_lightning():
+    with closing(RunRecord(place, config, amended)) as record, quiet_lightning():
         trainer = Trainer(
             **launch.trainer_options(),
             precision=LIGHTNING_PRECISIONS[precision],
@@ -87,7 +87,8 @@ def run_training(
             log.info(f"{model.title}: {size:,} parameters, size {data.imgsz}, {precision} on {device.type}")
             if model.frozen:
                 log.info("Frozen: %s", ", ".join(model.frozen))
-        _fit(trainer, module, data, record, checkpoint)
+        with ending_cleanly(trainer, record.say_how_to_resume):
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
         if not trainer.is_global_zero:
             return record.folder, None
 
@@ -119,9 +120,7 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
     dataset = read_dataset(config.data, config.data_format, config.label_frame)
     if isinstance(place, OutputFolder):
         place.check(dataset.folders())
-    elif (division := place / DIVISION_FOLDER / DIVISION_FILE).exists():
-        dataset = divide_as_recorded(dataset, division)
-    return DetectionDataModule(
+    data = DetectionDataModule(
         dataset,
         batch_size=config.batch,
         augment=config.augment or (),
@@ -132,6 +131,12 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
         skip_faulty=bool(config.skip_faulty),
         keep_copies=bool(config.keep_copies),
     )
+    if isinstance(place, Path) and (own := recorded_membership(place)):
+        data.keep_division(own)
+    elif config.weights and (earlier := membership_behind(config.weights, dataset)):
+        # New pictures join the training split.
+        data.keep_division({name: paths for name, paths in earlier.items() if name != "train"})
+    return data
 
 
 def _model_for(config: RunConfig, data: DetectionDataModule, checkpoint: Path | None) -> Detector:
@@ -155,21 +160,3 @@ def _model_for(config: RunConfig, data: DetectionDataModule, checkpoint: Path | 
     if random and not (config.weights or checkpoint):
         log.warning("Frozen at their random start, with no --weights or --pretrained: %s.", listed(random))
     return model
-
-
-def _fit(
-    trainer: Trainer, module: DetectionModule, data: DetectionDataModule, record: RunRecord, checkpoint: Path | None
-) -> None:
-    try:
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
-    except (SystemExit, Exception) as stop:
-        # A SIGTERM to the whole job may first show as the death of a loader's worker, or of another process.
-        terminated = isinstance(stop, SIGTERMException) or trainer.received_sigterm
-        if launcher := trainer.strategy.launcher:
-            launcher.kill(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
-        if trainer.is_global_zero and record.started and not isinstance(stop, UserError):
-            log.warning("Stopped. Go on with: yolomods train --resume %s", record.folder)
-        if terminated or isinstance(stop, SystemExit):
-            # Lightning's own status after SIGTERM is 0, as if the run were complete.
-            raise SystemExit(128 + (signal.SIGTERM if terminated else signal.SIGINT)) from None
-        raise

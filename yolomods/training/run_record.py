@@ -15,7 +15,7 @@ from yolomods.hardware import set_threads
 from yolomods.inference.drawing import contact_sheet, draw_boxes
 from yolomods.locking import FolderLock
 from yolomods.training.config import RunConfig
-from yolomods.training.datamodule import record_data
+from yolomods.training.data_record import record_data
 from yolomods.training.module import DetectionModule
 from yolomods.training.save_weights import epoch_weights
 
@@ -37,11 +37,15 @@ class RunRecord(Checkpoint):
     finishes an epoch. The weights and the history follow from it, and are written again on resuming.
     """
 
-    def __init__(self, place: OutputFolder | Path, config: RunConfig) -> None:
-        self.place, self.config, self.lock = place, config, FolderLock()
+    def __init__(self, place: OutputFolder | Path, config: RunConfig, amended: RunConfig | None = None) -> None:
+        self.place, self.config, self.amended, self.lock = place, config, amended, FolderLock()
         self.folder = place if isinstance(place, Path) else Path()
         self.history: list[dict[str, float]] = []
         self.started = False
+
+    def say_how_to_resume(self) -> None:
+        if self.started:
+            log.warning("Stopped. Go on with: yolomods train --resume %s", self.folder)
 
     def close(self) -> None:
         self.lock.release()
@@ -58,6 +62,8 @@ class RunRecord(Checkpoint):
                 self.config.write(self.folder)
                 log.info("Training into %s", self.folder)
             self.folder = trainer.strategy.broadcast(self.folder)
+        elif self.amended and trainer.is_global_zero:
+            self.amended.write(self.folder)
         self.started = True
         record_data(trainer, self.folder)
         if self.history:

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from yolomods.errors import UserError, require_at_least
 from yolomods.locking import FolderLock
-from yolomods.training.datamodule import record_data
+from yolomods.training.data_record import record_data
 from yolomods.training.module import DetectionModule
 
 

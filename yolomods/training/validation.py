@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 
 from yolomods.boxes import Detections
 from yolomods.data.dataset import Truth
-from yolomods.errors import UserError
+from yolomods.errors import NotFinite, UserError
 from yolomods.evaluation.coco import detection_cap, score_detections
 from yolomods.evaluation.collect import collect
 from yolomods.evaluation.scores import Scores
@@ -26,13 +26,20 @@ class ScoringPass:
             raise UserError("DetectionModule scores one DataLoader at a time.")
         self.model, self.loader, self.class_order = model, loader, class_order
         self.pairs: list[tuple[Truth, Detections]] = []
+        self.failure: str | None = None
 
-    def add(self, images: Tensor, targets: Targets) -> None:
+    def add(self, images: Tensor, targets: Targets, step: str) -> None:
         most_labels = max(len(target["labels"]) for target in targets)
         cap = detection_cap(getattr(getattr(self.loader, "dataset", None), "most_labels", most_labels))
         # In float32 whatever the training's precision, so that `val` gives the same figure later.
-        with no_autocast(images.device):
-            self.pairs += collect(self.model, images, targets, cap, self.class_order)
+        try:
+            with no_autocast(images.device):
+                self.pairs += collect(self.model, images, targets, cap, self.class_order)
+        except NotFinite as error:
+            self.failure = self.failure or f"In {step}: {error}"
+            # The other processes would wait for this one, so they learn of it at the end.
+            if not in_process_group():
+                raise NotFinite(self.failure) from None
 
     def finish(self) -> Scores:
         truths, detections = zip(*self._gather(), strict=True)
@@ -44,8 +51,11 @@ class ScoringPass:
     def _gather(self) -> list[tuple[Truth, Detections]]:
         if not in_process_group():
             return self.pairs
-        shards: list[Any] = [None] * distributed.get_world_size()
-        distributed.all_gather_object(shards, self.pairs)
+        gathered: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(gathered, (self.pairs, self.failure))
+        shards, failures = zip(*gathered, strict=True)
+        if failure := next(filter(None, failures), None):
+            raise NotFinite(failure)
         if not isinstance(getattr(self.loader, "sampler", None), DistributedSampler):
             return [pair for shard in shards for pair in shard]
         # That sampler deals the pictures in turn, then repeats some to make the shards equal.

@@ -1,5 +1,6 @@
 """Whether two pictures are one, saved twice, or only two takes of one scene."""
 
+import math
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -13,12 +14,15 @@ from PIL import ExifTags, Image
 from yolomods.data.images import DECODING_ERRORS, Pixels, opened, read_header, read_stretched
 from yolomods.data.orientation import swapped, turned
 
+Boxes = NDArray[np.floating]
+
 # All differences are in levels of 255. Pictures are compared in cells of this many of the smaller one's pixels.
 CELL_PIXELS = 3
 MAX_CELLS = 640
 # What saving and resizing may change in any one cell: in brightness and colour, plus a share of the nearby contrast.
 CELL_CHANGE = np.array([4, 9, 9], np.float32)
 CELL_CHANGE_SHARE = 0.25
+BOX_CHANGE_SHARE = 0.03
 # And over all cells, as a root mean square, plus a share of the contrast if the size or the direction has changed.
 OVERALL_CHANGE = 1.25
 OVERALL_CHANGE_SHARE = 0.04
@@ -44,10 +48,14 @@ class _Making(NamedTuple):
     encoder: tuple[Any, ...]
     step: int
     taken_at: object
+    file_size: int
 
 
-def compare(first: Path, second: Path, orientation: int, thumbnail_change: float) -> Verdict:
-    """Whether saving, resizing and a turn of `second` by `orientation` explain every difference from `first`."""
+def compare(first: Path, second: Path, orientation: int, thumbnail_change: float, disputed: Boxes) -> Verdict:
+    """Whether saving, resizing and a turn of `second` by `orientation` explain every difference from `first`.
+
+    `disputed` are the boxes that only one of the two has, in fractions of `first`.
+    """
     one, other = _making(first), _making(second)
     if one.taken_at and other.taken_at and one.taken_at != other.taken_at:
         return Verdict.ANOTHER_TAKE
@@ -59,12 +67,12 @@ def compare(first: Path, second: Path, orientation: int, thumbnail_change: float
         moved = turned(read_stretched(second, swapped(size, orientation)), orientation)
         return np.asarray(read_stretched(first, size)), np.asarray(moved)
 
-    if orientation == 1 and one.encoder == other.encoder:
+    if orientation == 1 and _have_one_encoder(one, other):
         lossy = one.encoder[0] in LOSSY
         same = thumbnail_change <= SAME_ENCODER_THUMBNAIL and _hardly_changed(*both(1, MAX_FULL_SIDE), lossy)
         return Verdict.COPY if same else Verdict.ANOTHER_TAKE
     resampled = orientation != 1 or one.size != other.size
-    same = _agree_everywhere(*both(CELL_PIXELS, MAX_CELLS), max(one.step, other.step, USUAL_STEP), resampled)
+    same = _agree_everywhere(*both(CELL_PIXELS, MAX_CELLS), max(one.step, other.step, USUAL_STEP), resampled, disputed)
     return Verdict.COPY if same else Verdict.UNPROVEN
 
 
@@ -75,7 +83,16 @@ def _making(path: Path) -> _Making:
             taken_at = Image.Image.getexif(image).get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
         tables = getattr(image, "quantization", {})
         step = max((table[0] for table in tables.values()), default=0)
-        return _Making(header.size, (image.format, image.mode == "P", header, tables), step, taken_at)
+        return _Making(
+            header.size, (image.format, image.mode == "P", header, tables), step, taken_at, path.stat().st_size
+        )
+
+
+def _have_one_encoder(one: _Making, other: _Making) -> bool:
+    if one.encoder != other.encoder:
+        return False
+    # WebP and AVIF do not show their quality, but the files' sizes do.
+    return one.encoder[0] not in ("WEBP", "AVIF") or math.isclose(one.file_size, other.file_size, rel_tol=0.1)
 
 
 def _hardly_changed(first: Pixels, second: Pixels, lossy: bool) -> bool:
@@ -88,7 +105,7 @@ def _hardly_changed(first: Pixels, second: Pixels, lossy: bool) -> bool:
     )
 
 
-def _agree_everywhere(first: Pixels, second: Pixels, step: int, resampled: bool) -> bool:
+def _agree_everywhere(first: Pixels, second: Pixels, step: int, resampled: bool, disputed: Boxes) -> bool:
     a, b, coarseness = _channels(first), _channels(second), step / USUAL_STEP
     contrast = cv2.morphologyEx((a + b) / 2, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
     change = cv2.GaussianBlur(a - b, (3, 3), 0)
@@ -100,8 +117,19 @@ def _agree_everywhere(first: Pixels, second: Pixels, step: int, resampled: bool)
         and np.sqrt(np.mean(change[..., 0] ** 2)) <= overall
         and abs(change[..., 0].mean()) <= coarseness * BRIGHTNESS_CHANGE
         and max(_shift(a[..., 0], b[..., 0], axis) for axis in (0, 1)) <= SHIFT_CELLS
+        and not any(_holds_a_change(box, a - b, contrast, coarseness) for box in disputed)
         and changed_detail <= DETAIL_CHANGE_SHARE * (detail + coarseness)
     )
+
+
+def _holds_a_change(box: Boxes, change: NDArray[Any], contrast: NDArray[Any], coarseness: float) -> bool:
+    """Saving leaves the mean of a region as it was, where even a faint object does not."""
+    x1, y1, x2, y2 = (box * (change.shape[1::-1] * 2)).round().astype(int).clip(0)
+    cells = np.s_[y1 : max(y2, y1 + 2), x1 : max(x2, x1 + 2)]
+    if not change[cells].size:
+        return False
+    allowed = coarseness * CELL_CHANGE / 2 + BOX_CHANGE_SHARE * contrast[cells].mean((0, 1))
+    return bool((np.abs(change[cells].mean((0, 1))) > allowed).any())
 
 
 def _shift(a: NDArray[Any], b: NDArray[Any], axis: int) -> float:

@@ -12,11 +12,11 @@ from PIL import Image
 
 from yolomods.data.cache import CacheEntry
 from yolomods.data.dataset import Split
-from yolomods.data.duplicates.comparison import Verdict, compare
+from yolomods.data.duplicates.comparison import Boxes, Verdict, compare
 from yolomods.data.duplicates.neighbours import Indices, likeness, nearest_earlier
 from yolomods.data.duplicates.relations import Duplicates, Pair, Relation, join, without_contradictions
 from yolomods.data.duplicates.siblings import are_siblings, source_name
-from yolomods.data.orientation import turned
+from yolomods.data.orientation import Header, turned, upright_box
 from yolomods.data.survey import Survey
 from yolomods.progress import in_threads
 
@@ -25,6 +25,7 @@ ALIKE = 0.92
 MAYBE_A_COPY = 0.96
 # A name such as `image_jpg` can come thousands of times.
 NAMESAKES_TRIED = 4
+MOST_BOXES = 500
 
 
 class _Candidate(NamedTuple):
@@ -80,7 +81,7 @@ class _Search:
                     (due if matters or not across_only else later).append(each)
             if not due:
                 pairs.sort(key=lambda pair: -closeness.get(pair[:2], 2))
-                return without_contradictions(len(files), pairs, self.takes)
+                return without_contradictions(len(files), pairs, self._takes_but_for_resizing(pairs))
             pairs += in_threads(self._examine, due, "Comparing look-alikes", "pair")
             waiting = later
 
@@ -110,7 +111,9 @@ class _Search:
         if correlation >= MAYBE_A_COPY:
             one, other = (self.surveyed.thumbnails[self.rows[row]] / np.float32(256) for row in (first, second))
             change = np.abs(one - np.asarray(turned(Image.fromarray(other), orientation))).max()
-            verdict = compare(self.pictures.path(first), self.pictures.path(second), orientation, change)
+            verdict = compare(
+                self.pictures.path(first), self.pictures.path(second), orientation, change, self._disputed(candidate)
+            )
             if verdict is Verdict.ANOTHER_TAKE:
                 self.takes.append((first, second))
             elif verdict is Verdict.COPY:
@@ -121,3 +124,21 @@ class _Search:
         if same_name and (relation.certain or are_siblings(self.pictures, first, second)):
             relation = Relation.SIBLING
         return Pair(first, second, relation)
+
+    def _disputed(self, candidate: _Candidate) -> Boxes:
+        """The boxes that either picture has alone, in fractions of the first."""
+        sizes, turn = self.pictures.pictures.sizes, Header((1, 1), candidate.orientation)
+        own, other = (self.pictures.truth(row).boxes[:MOST_BOXES] / np.tile(sizes[row], 2) for row in candidate[:2])
+        other = np.array([upright_box(box, turn) for box in other]).reshape(-1, 4)
+        sides = np.tile(own[:, 2:] - own[:, :2], 2)
+        agree = (np.abs(own[:, None] - other) <= sides[:, None] / 4).all(2)
+        return np.concatenate((own[~agree.any(1)], other[~agree.any(0)]))
+
+    def _takes_but_for_resizing(self, pairs: Sequence[Pair]) -> list[tuple[int, int]]:
+        """Two reductions of one original differ by their filters, as two takes would by their noise."""
+        areas, originals = self.pictures.pictures.sizes.prod(1), defaultdict(set)
+        for *rows, relation in pairs:
+            if relation.certain and areas[rows[0]] != areas[rows[1]]:
+                small, large = sorted(rows, key=areas.__getitem__)
+                originals[small].add(large)
+        return [(first, second) for first, second in self.takes if not originals[first] & originals[second]]

@@ -15,9 +15,10 @@ from yolomods.data.images import read_resized
 
 SIDE = 320
 # Of the boxes that land inside the other picture, the share that must land on one of its boxes.
-AGREEING_BOXES = 0.5
+AGREEING_BOXES = 0.6
 
-_EXPORTED = re.compile(r"(.+?)[._-]rf[._-][0-9a-zA-Z]+[._]")
+# Uploading an export again turns its dots into dashes.
+_EXPORTED = re.compile(r"(.+?)(\.rf\.[0-9a-zA-Z]+|[_-]rf[_-][0-9a-zA-Z]{20,})[._]")
 
 
 def source_name(file_name: str) -> str | None:

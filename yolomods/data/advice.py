@@ -1,11 +1,12 @@
-"""How large the boxes are once their pictures are scaled for the network."""
+"""Boxes and classes that a network will learn badly or not at all."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from yolomods.data.dataset import Split
+from yolomods.data.dataset import Dataset, Split
+from yolomods.errors import listed
 
 FINEST_STRIDE = 8
 # Advice is given from this share of the boxes on.
@@ -39,3 +40,11 @@ def size_advice(split: Split, imgsz: int, stride: int = FINEST_STRIDE, reach: fl
             "Try a smaller --imgsz, or the mod 'head=detect(bins=32)'."
         )
     return advice
+
+
+def class_advice(dataset: Dataset, train: str = "train") -> list[str]:
+    if train not in dataset.splits:
+        return []
+    labels = np.concatenate([split.objects.labels for split in dataset.splits.values()])
+    unseen = [f"'{dataset.label_names[label]}'" for label in np.setdiff1d(labels, dataset.splits[train].objects.labels)]
+    return [f"These classes have no box in '{train}', so they cannot be learnt: {listed(unseen)}."] * bool(unseen)

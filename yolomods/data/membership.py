@@ -1,0 +1,53 @@
+"""A division as plain lists of paths, which outlive a change in the data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from yolomods.data.dataset import Dataset, Split
+from yolomods.data.findings import Findings, Kind
+from yolomods.data.splits import in_order
+from yolomods.data.text import clean_name, printable
+
+Membership = Mapping[str, Sequence[str]]
+"""Each split's pictures, by their paths from the data's root."""
+
+
+def membership_of(dataset: Dataset) -> Membership:
+    return {name: _paths(split, dataset.root) for name, split in dataset.splits.items()}
+
+
+def known_paths(dataset: Dataset) -> set[str]:
+    return {path for paths in membership_of(dataset).values() for path in paths}
+
+
+def divide_by(dataset: Dataset, membership: Membership) -> Dataset:
+    """Paths that lead to no picture are passed over. Without a list for `train`, that gets all the rest."""
+    whole = Split.joined(dataset.splits.values())
+    rows = {path: row for row, path in reversed(list(enumerate(_paths(whole, dataset.root))))}
+    chosen = {name: [rows[path] for path in dict.fromkeys(paths) if path in rows] for name, paths in membership.items()}
+    rest = sorted(set(rows.values()).difference(*chosen.values()))
+    unlabelled = {name for key in dataset.missing if key in dataset.splits for name in dataset.splits[key].file_names()}
+    if "train" not in chosen:
+        chosen["train"] = [row for row in rest if not unlabelled or str(whole.path(row)) not in unlabelled]
+        rest = sorted(set(rest) - set(chosen["train"]))
+
+    splits = {name: whole.select(chosen[name]) for name in in_order(chosen)}
+    missing = {
+        name: f"The split '{name}' has pictures with no labels: {next(iter(dataset.missing.values()))}"
+        for name, split in splits.items()
+        if unlabelled and unlabelled.intersection(split.file_names())
+    }
+    # What the source's own splits lack is no concern of these.
+    findings = Findings(each for each in dataset.findings if each.split is None)
+    for row in rest:
+        findings.add(Kind.UNLISTED, whole.path(row))
+    return replace(dataset, splits=splits, findings=findings, missing=missing)
+
+
+def _paths(split: Split, root: Path) -> list[str]:
+    relative = cache(lambda folder: Path(os.path.relpath(folder, root)).as_posix())
+    ends = (name.rpartition(os.sep) for name in split.file_names())
+    return [clean_name(printable(f"{relative(folder)}/{name}".removeprefix("./"))) for folder, _, name in ends]

@@ -1,0 +1,47 @@
+"""Ending a run that is stopped: at once, on every process, and with a status that says so."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lightning import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from yolomods.errors import UserError
+
+
+@contextmanager
+def ending_cleanly(trainer: Trainer, say_how_to_resume: Callable[[], None]) -> Iterator[None]:
+    try:
+        with _stopping_at_once():
+            yield
+    except (SystemExit, Exception) as stop:
+        # A SIGTERM to the whole job may first show as the death of a loader's worker, or of another process.
+        terminated = isinstance(stop, SIGTERMException) or trainer.received_sigterm
+        if launcher := trainer.strategy.launcher:
+            launcher.kill(signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
+        if trainer.is_global_zero and not isinstance(stop, UserError):
+            say_how_to_resume()
+        if terminated or isinstance(stop, SystemExit):
+            # Lightning's own status after SIGTERM is 0, as if the run were complete.
+            raise SystemExit(128 + (signal.SIGTERM if terminated else signal.SIGINT)) from None
+        raise
+
+
+@contextmanager
+def _stopping_at_once() -> Iterator[None]:
+    """After SIGTERM, Lightning's processes would each run on to another point, and fall out of step."""
+
+    def stop(*_: object) -> None:
+        raise SIGTERMException
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
