@@ -170,3 +170,12 @@ def test_copies_are_proved_whatever_their_labels_and_other_copies(held_out):
     add("val/a.webp", scene(7), quality=90)
     add("train/a.webp", Image.open("data/val/a.webp"), quality=70)
     assert trained()[0] == ["1.jpg", "2.jpg"]
+
+
+@pytest.mark.parametrize("quality", [60, 75, 95])
+@pytest.mark.parametrize("cell", [1, 4, 20])
+def test_saturated_pictures_saved_again_by_their_own_encoder(held_out, quality, cell):
+    colours = np.random.default_rng(0).integers(2, size=(120 // cell, 160 // cell, 3), dtype=np.uint8) * 255
+    add("val/a.jpg", Image.fromarray(colours).resize((160, 120), Image.Resampling.NEAREST), quality=quality)
+    add("train/a.jpg", Image.open("data/val/a.jpg"), quality=quality)
+    assert trained()[0] == ["1.jpg", "2.jpg"]

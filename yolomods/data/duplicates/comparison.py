@@ -1,5 +1,6 @@
 """Whether two pictures are one, saved twice, or only two takes of one scene."""
 
+import io
 import math
 from contextlib import suppress
 from enum import Enum, auto
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, JpegImagePlugin
 
 from yolomods.data.images import DECODING_ERRORS, Pixels, opened, read_header, read_stretched
 from yolomods.data.orientation import swapped, turned
@@ -32,7 +33,7 @@ BRIGHTNESS_CHANGE, SHIFT_CELLS = 1.2, 0.25
 # A JPEG whose coarsest step is larger than this, at a quality of about 30, is allowed more in proportion.
 USUAL_STEP = 25
 # Saved again by the encoder that made it, a picture hardly changes, whereas each take has noise of its own.
-SAME_ENCODER_MEAN, SAME_ENCODER_PEAK, SAME_ENCODER_THUMBNAIL = 0.25, 8, 1.5
+SAME_ENCODER_MEAN, SAME_ENCODER_PEAK, SAME_ENCODER_THUMBNAIL = 0.25, 8, 8
 MAX_FULL_SIDE = 2048
 LOSSY = ("JPEG", "MPO", "WEBP", "AVIF")
 
@@ -49,6 +50,7 @@ class _Making(NamedTuple):
     step: int
     taken_at: object
     file_size: int
+    jpeg_options: dict[str, Any]
 
 
 def compare(first: Path, second: Path, orientation: int, thumbnail_change: float, disputed: Boxes) -> Verdict:
@@ -68,8 +70,7 @@ def compare(first: Path, second: Path, orientation: int, thumbnail_change: float
         return np.asarray(read_stretched(first, size)), np.asarray(moved)
 
     if orientation == 1 and _have_one_encoder(one, other):
-        lossy = one.encoder[0] in LOSSY
-        same = thumbnail_change <= SAME_ENCODER_THUMBNAIL and _hardly_changed(*both(1, MAX_FULL_SIDE), lossy)
+        same = thumbnail_change <= SAME_ENCODER_THUMBNAIL and _is_saved_again(*both(1, MAX_FULL_SIDE), one)
         return Verdict.COPY if same else Verdict.ANOTHER_TAKE
     resampled = orientation != 1 or one.size != other.size
     same = _agree_everywhere(*both(CELL_PIXELS, MAX_CELLS), max(one.step, other.step, USUAL_STEP), resampled, disputed)
@@ -83,8 +84,9 @@ def _making(path: Path) -> _Making:
             taken_at = Image.Image.getexif(image).get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.DateTimeOriginal)
         tables = getattr(image, "quantization", {})
         step = max((table[0] for table in tables.values()), default=0)
+        options = {"qtables": tables, "subsampling": JpegImagePlugin.get_sampling(image)} if tables else {}
         return _Making(
-            header.size, (image.format, image.mode == "P", header, tables), step, taken_at, path.stat().st_size
+            header.size, (image.format, image.mode == "P", header, tables), step, taken_at, path.stat().st_size, options
         )
 
 
@@ -95,9 +97,23 @@ def _have_one_encoder(one: _Making, other: _Making) -> bool:
     return one.encoder[0] not in ("WEBP", "AVIF") or math.isclose(one.file_size, other.file_size, rel_tol=0.1)
 
 
-def _hardly_changed(first: Pixels, second: Pixels, lossy: bool) -> bool:
-    if not lossy:
+def _is_saved_again(first: Pixels, second: Pixels, making: _Making) -> bool:
+    if making.encoder[0] not in LOSSY:
         return np.array_equal(first, second)
+    if _hardly_changed(first, second):
+        return True
+    # Saturated colours do change, so try the encoder itself.
+    orders = ((first, second), (second, first)) if making.jpeg_options else ()
+    return any(_hardly_changed(_encoded(source, making.jpeg_options), copy) for source, copy in orders)
+
+
+def _encoded(pixels: Pixels, options: dict[str, Any]) -> Pixels:
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "JPEG", **options)
+    return np.asarray(Image.open(content))
+
+
+def _hardly_changed(first: Pixels, second: Pixels) -> bool:
     change = _channels(first) - _channels(second)
     peaks = np.abs(cv2.blur(change, (3, 3))).max((0, 1))
     return (

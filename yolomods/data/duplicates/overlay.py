@@ -96,16 +96,22 @@ def _detail_match(one: NDArray[Any], other: NDArray[Any], matrix: Matrix) -> flo
     """The correlation of the edges where the two overlap."""
     size = other.shape[1::-1]
     moved = cv2.warpAffine(one, matrix[:2], size)
-    shared = (_inside(moved) & _inside(other)) > 0
+    shared = (cv2.warpAffine(_inside(one), matrix[:2], size, flags=cv2.INTER_NEAREST) & _inside(other)) > 0
     if shared.mean() < LEAST_OVERLAP:
         return 0
-    a, b = (cv2.Laplacian(cv2.GaussianBlur(each.astype(np.float32), (0, 0), 1), -1)[shared] for each in (moved, other))
-    return float((a * b).sum() / (np.linalg.norm(a) * np.linalg.norm(b) + 1))
+
+    def edges(pixels: NDArray[Any], blur: float) -> NDArray[Any]:
+        found = cv2.Laplacian(cv2.GaussianBlur(pixels.astype(np.float32), (0, 0), blur), -1)[shared]
+        return found / (np.linalg.norm(found) + 1)
+
+    # Either picture may have been blurred.
+    return max(float((edges(moved, a) * edges(other, b)).sum()) for a, b in ((1, 1), (1.3, 1), (1, 1.3)))
 
 
 def _inside(pixels: NDArray[Any]) -> NDArray[Any]:
-    """Clear of the black that fills a turned picture's corners."""
-    return cv2.erode((pixels.max(2) > 8).astype(np.uint8), np.ones((9, 9), np.uint8), borderValue=0)
+    """Clear of the black that fills a turned picture's corners, unless the picture is mostly black itself."""
+    lit = pixels.max(2) > 8
+    return cv2.erode((lit | (lit.mean() < 0.5)).astype(np.uint8), np.ones((9, 9), np.uint8), borderValue=0)
 
 
 def _scaled(pixels: NDArray[Any], side: int) -> tuple[NDArray[Any], Matrix]:

@@ -20,9 +20,8 @@ from yolomods.data.orientation import Header, turned, upright_box
 from yolomods.data.survey import Survey
 from yolomods.progress import in_threads
 
-# Correlations of thumbnails.
+# The correlation of two thumbnails from which the pictures themselves are compared.
 ALIKE = 0.92
-MAYBE_A_COPY = 0.96
 # A name such as `image_jpg` can come thousands of times.
 NAMESAKES_TRIED = 4
 MOST_BOXES = 500
@@ -108,7 +107,7 @@ class _Search:
     def _examine(self, candidate: _Candidate) -> Pair:
         first, second, correlation, orientation, same_name = candidate
         relation = Relation.LOOK_ALIKE if correlation >= ALIKE else Relation.NAMESAKE
-        if correlation >= MAYBE_A_COPY:
+        if correlation >= ALIKE:
             one, other = (self.surveyed.thumbnails[self.rows[row]] / np.float32(256) for row in (first, second))
             change = np.abs(one - np.asarray(turned(Image.fromarray(other), orientation))).max()
             verdict = compare(
