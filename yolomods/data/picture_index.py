@@ -4,24 +4,26 @@ import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 
 from yolomods.data.splits import folder_split
 from yolomods.data.text import folded
-
-LONGEST_END = 8
 
 
 class PictureIndex:
     """A path may be another computer's, so its start may differ. But `cam2/1.jpg` is never `cam1/1.jpg`."""
 
     def __init__(self, pictures: Iterable[Path], root: Path) -> None:
-        self._pictures, self._root = sorted(pictures, key=str), root
-        self._by_length: dict[int, dict[tuple[str, ...], list[Path]]] = {}
-        folders = {each.parent for each in self._pictures}
-        self._folder_names = {folded(name) for folder in folders for name in folder.parts[len(root.parts) :]}
-        self._written_folders: set[str] = set()
+        self._root, self._written_folders = root, set[str]()
+        self._names_above: dict[Path, set[str]] = {}
+        self._by_name: dict[tuple[str, str | None], list[Path]] = defaultdict(list)
+        for picture in sorted(pictures, key=str):
+            if (folder := picture.parent) not in self._names_above:
+                self._names_above[folder] = set(map(folded, folder.parts[len(root.parts) :]))
+            for key in product((folded(picture.name), f"{folded(picture.stem)}."), (None, *self._names_above[folder])):
+                self._by_name[key].append(picture)
+        self._folder_names = set().union(*self._names_above.values())
 
     def expect(self, paths: Iterable[Path]) -> None:
         """Say what will be asked for. A folder that some paths name cannot stand in for one that is missing."""
@@ -29,42 +31,32 @@ class PictureIndex:
 
     def by_path(self, written: Path, near: Path, split: str | None) -> list[Path]:
         """More than one is a tie."""
-        parts, folders = tuple(map(folded, written.parts)), self._known_end(written.parent)
-        for length in range(min(len(folders) + 1, len(parts), LONGEST_END), 0, -1):
-            candidates = self._with_end(length).get(parts[-length:], [])
-            if found := self._nearest(self._within(candidates, folders, length - 1), near, split):
-                if (
-                    not folders
-                    and len(parts) > 1
-                    and folded(found[0].parent.name) in self._written_folders - {parts[-2]}
-                ):
-                    return []
-                return [each for each in found if each.name == written.name] or found
-        return []
+        folders = self._known_end(written.parent)
+        found = self._nearest(self._candidates(folded(written.name), folders), folders, near, split)
+        if found and written.parent.name and not folders:
+            home = folded(found[0].parent.name)
+            if home != folded(written.parent.name) and home in self._written_folders:
+                return []
+        return [each for each in found if each.name == written.name] or found
 
     def by_stem(self, stem: str, folder: Path, near: Path, split: str | None) -> list[Path]:
         """`folder` is what is known of the picture's own."""
         folders = self._known_end(folder)
-        found = self._nearest(self._within(self._with_end(0).get((folded(stem),), []), folders, 0), near, split)
+        found = self._nearest(self._candidates(f"{folded(stem)}.", folders), folders, near, split)
         return [each for each in found if each.stem == stem] or found
 
     def _known_end(self, folder: Path) -> list[str]:
         """A folder's last names, from the end, as far as the pictures' folders have them too."""
         return list(takewhile(self._folder_names.__contains__, map(folded, reversed(folder.parts))))
 
-    def _within(self, candidates: Sequence[Path], folders: Sequence[str], matched: int) -> Sequence[Path]:
-        if len(folders) == matched:
-            return candidates
-        return [each for each in candidates if set(folders) <= set(map(folded, each.parts[:-1]))]
+    def _candidates(self, name: str, folders: Sequence[str]) -> Sequence[Path]:
+        """The pictures of this name, or of this stem and a dot, that lie under all of these folders."""
+        if not folders:
+            return self._by_name.get((name, None), [])
+        fewest = min((self._by_name.get((name, folder), []) for folder in folders), key=len)
+        return [each for each in fewest if self._names_above[each.parent].issuperset(folders)]
 
-    def _with_end(self, length: int) -> dict[tuple[str, ...], list[Path]]:
-        if length not in self._by_length:
-            groups = self._by_length.setdefault(length, defaultdict(list))
-            for picture in self._pictures:
-                groups[tuple(map(folded, picture.parts[-length:] if length else [picture.stem]))].append(picture)
-        return self._by_length[length]
-
-    def _nearest(self, candidates: Sequence[Path], near: Path, split: str | None) -> list[Path]:
+    def _nearest(self, candidates: Sequence[Path], folders: Sequence[str], near: Path, split: str | None) -> list[Path]:
         """Those in the closest folder, but none in another split's. More than one is a tie."""
 
         def split_of(picture: Path) -> str | None:
@@ -73,6 +65,10 @@ class PictureIndex:
         def rank(picture: Path) -> tuple[bool, bool, bool]:
             return picture.parent == near, split_of(picture) == split, picture.parent.name == near.name
 
+        if len(candidates) > 1 and folders:
+            # Those whose folders end in the very order that was written.
+            ends = {each: list(map(folded, each.parts[-2::-1][: len(folders)])) for each in candidates}
+            candidates = [each for each in candidates if ends[each] == folders] or candidates
         for above in (near, *near.parents) if len(candidates) > 1 else [None]:
             inside = candidates
             if above is not None:

@@ -33,7 +33,9 @@ BRIGHTNESS_CHANGE, SHIFT_CELLS = 1.2, 0.25
 # A JPEG whose coarsest step is larger than this, at a quality of about 30, is allowed more in proportion.
 USUAL_STEP = 25
 # Saved again by the encoder that made it, a picture hardly changes, whereas each take has noise of its own.
-SAME_ENCODER_MEAN, SAME_ENCODER_PEAK, SAME_ENCODER_THUMBNAIL = 0.25, 8, 8
+SAME_ENCODER_MEAN, SAME_ENCODER_PEAK = 0.25, 8
+# Only saturated colours change more. These bounds spare most frames of a fixed camera the close look.
+USUAL_THUMBNAIL_CHANGE, SATURATED_THUMBNAIL_CHANGE, SATURATED_PEAK = 1.5, 8, 48
 MAX_FULL_SIDE = 2048
 LOSSY = ("JPEG", "MPO", "WEBP", "AVIF")
 
@@ -70,7 +72,8 @@ def compare(first: Path, second: Path, orientation: int, thumbnail_change: float
         return np.asarray(read_stretched(first, size)), np.asarray(moved)
 
     if orientation == 1 and _have_one_encoder(one, other):
-        same = thumbnail_change <= SAME_ENCODER_THUMBNAIL and _is_saved_again(*both(1, MAX_FULL_SIDE), one)
+        bound = USUAL_THUMBNAIL_CHANGE if len(disputed) else SATURATED_THUMBNAIL_CHANGE
+        same = thumbnail_change <= bound and _is_saved_again(*both(1, MAX_FULL_SIDE), one)
         return Verdict.COPY if same else Verdict.ANOTHER_TAKE
     resampled = orientation != 1 or one.size != other.size
     same = _agree_everywhere(*both(CELL_PIXELS, MAX_CELLS), max(one.step, other.step, USUAL_STEP), resampled, disputed)
@@ -100,6 +103,8 @@ def _have_one_encoder(one: _Making, other: _Making) -> bool:
 def _is_saved_again(first: Pixels, second: Pixels, making: _Making) -> bool:
     if making.encoder[0] not in LOSSY:
         return np.array_equal(first, second)
+    if cv2.blur(cv2.cvtColor(cv2.absdiff(first, second), cv2.COLOR_RGB2GRAY), (3, 3)).max() > SATURATED_PEAK:
+        return False
     if _hardly_changed(first, second):
         return True
     # Saturated colours do change, so try the encoder itself.
@@ -115,10 +120,10 @@ def _encoded(pixels: Pixels, options: dict[str, Any]) -> Pixels:
 
 def _hardly_changed(first: Pixels, second: Pixels) -> bool:
     change = _channels(first) - _channels(second)
-    peaks = np.abs(cv2.blur(change, (3, 3))).max((0, 1))
-    return (
-        np.abs(change[..., 0]).mean() <= SAME_ENCODER_MEAN and (peaks <= SAME_ENCODER_PEAK * np.array([1, 2, 2])).all()
-    )
+    if cv2.mean(np.abs(change))[0] > SAME_ENCODER_MEAN:
+        return False
+    brightness, *colours = (np.abs(each).max() for each in cv2.split(cv2.blur(change, (3, 3))))
+    return brightness <= SAME_ENCODER_PEAK and max(colours) <= 2 * SAME_ENCODER_PEAK
 
 
 def _agree_everywhere(first: Pixels, second: Pixels, step: int, resampled: bool, disputed: Boxes) -> bool:
