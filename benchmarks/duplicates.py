@@ -38,6 +38,7 @@ def resized(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.I
 
 
 def flipped(picture: Image.Image, boxes: Boxes, rng: Generator) -> tuple[Image.Image, Boxes]:
+    """The boxes stay where they were, so the labels are no help."""
     return picture.transpose(Image.Transpose(rng.integers(7))), boxes
 
 

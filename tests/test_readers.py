@@ -115,6 +115,19 @@ LAYOUTS = {
         "2007_val.txt": "b",
         **CLASSES,
     },
+    "voc converted for darknet": {
+        **{"JPEGImages/a.jpg": None, "Annotations/a.xml": DOG, "labels/a.txt": "0 0.5 0.5 0.1 0.1"},
+        **{"JPEGImages/b.jpg": None, "Annotations/b.xml": CAT},
+        **{"2007_train.txt": "VOC/JPEGImages/a.jpg 20,30,80,70,1", "2007_val.txt": "VOC/JPEGImages/b.jpg 0"},
+    },
+    "voc in one folder": {
+        "images/train/a.jpg": None,
+        "images/b.jpg": None,
+        "annotations/a.xml": DOG,
+        "annotations/b.xml": CAT,
+    },
+    "beside a project": {"train/a.jpg": None, "train/a.txt": ROW, "code/data.yaml": "names: [x, y]", **CLASSES},
+    "a comment": yolo(description="# format_version: 3\ntrain: images\nnames: [cat, dog]"),
     "coco in one folder": {"test/a.jpg": None, "train.json": coco(), "test.json": coco(category_id=3)},
     "vocdevkit": {
         "VOC/JPEGImages/a.jpg": None,
@@ -346,6 +359,7 @@ def test_linked_folders_are_followed_once():
         ({"1/a.jpg": None, "2/b.jpg": None, "val.json": coco("2/a.jpg")}, "'2/a.jpg', which is not in"),
         ({"1/a.jpg": None, "train.json": coco("1/a.jpg"), "val.json": coco("2/a.jpg")}, "'2/a.jpg', which is not in"),
         ({"1/a.jpg": None, "1/a.txt": ROW, "2/b.jpg": None, "train.txt": "2/a.jpg"}, "no picture '2/a.jpg'"),
+        ({"1/a.jpg": None, "1/a.txt": ROW, "train.txt": "1/a.jpg", "val.txt": "2/a.jpg"}, "no picture '2/a.jpg'"),
         (yolo(description="train: pictures\nnames: [a, b]"), "Tried: .*pictures"),
         (yolo(description="train: images\nnames: [a, b]\nkpt_shape: [2, 2]"), "keypoints"),
         ({"train/a.jpg": None, "val.json": coco("val/a.jpg")}, "'val/a.jpg', which is not in"),
@@ -493,7 +507,7 @@ def test_a_split_s_own_coco_file_is_read_beside_instances():
     ("files", "data_format", "expected"),
     [
         (
-            {"todo/b.jpg": None, "backgrounds/c.jpg": None},
+            {"todo/b.jpg": None, "bg_1/images/c.jpg": None},
             None,
             {"UNLABELLED_FOLDER": ["b.jpg"], "NO_LABEL_FILE": ["c.jpg"]},
         ),

@@ -175,7 +175,7 @@ def test_a_script_never_scores_what_it_trained_on_after_the_data_has_grown():
         == run("test", tiny_model(1), ckpt_path="last.ckpt")
         == held_out
     )
-    with pytest.raises(UserError, match="another division"):
+    with pytest.raises(UserError, match="not on this division"):
         run("test", load_model("run/last.safetensors"))
 
 
@@ -195,3 +195,29 @@ def test_a_roboflow_export_with_one_split_is_divided_and_a_further_split_is_name
     scenes("val", [20])
     scenes("train_night", [21])
     assert found(DetectionDataModule("data").select().dataset.findings) == {"UNUSED_SPLIT": ["train_night"]}
+
+
+def test_a_test_folder_that_grows_stays_out_of_training():
+    scenes("train", range(18))
+    scenes("test", [20])
+    tiny_model(1).save("tiny.safetensors")
+    first = train("data", weights="tiny.safetensors", epochs=1, imgsz=64)
+    scenes("test", [21])
+    scenes("train", [22])
+    assert sizes(train("data", weights=first / "last.safetensors", epochs=1, imgsz=64) / "split") == [17, 2, 2]
+
+
+def test_weights_that_are_written_again_on_resuming_know_their_division():
+    tiny_model(1).save("tiny.safetensors")
+    run = train(scenes(".", range(10)), weights="tiny.safetensors", epochs=1, imgsz=64)
+    before = {file: file.read_bytes() for file in run.glob("*.safetensors")}
+    for file in before:
+        file.unlink()
+    assert {file: file.read_bytes() for file in train(resume=run).glob("*.safetensors")} == before
+
+
+def test_weights_trained_on_everything_are_not_scored_on_a_part_of_it():
+    module = DetectionModule(tiny_model(1))
+    quiet_trainer(max_epochs=1, limit_val_batches=0).fit(module, DetectionDataModule(scenes("train", range(10)), 64))
+    with pytest.raises(UserError, match="not on this division"):
+        quiet_trainer().test(module, DetectionDataModule("data", 64))

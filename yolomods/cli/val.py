@@ -66,7 +66,7 @@ def val(
     dataset = read_dataset(data, data_format, label_frame)
     place.check(dataset.folders())
     protocol = {"weights": str(weights), "data": str(data), "split": split, "precision": precision}
-    if split in ("val", "test") and not dataset.has(split) and undivided_splits(dataset):
+    if (name := dataset.resolve(split)) in ("val", "test") and not dataset.has(split) and undivided_splits(dataset):
         if (membership := membership_behind(weights, dataset)) is None:
             raise UserError(
                 f"{dataset.root} has no split '{split}'. Score all of it with --split all, or, if these weights "
@@ -75,7 +75,7 @@ def val(
         protocol["division"] = str(Path(weights).parent / DIVISION_FOLDER)
         log.info("The data is divided as it was for training, by %s.", protocol["division"])
         dataset = divide_by(dataset, membership)
-        if lost := len(membership.get(split, ())) - len(dataset.splits.get(split, ())):
+        if lost := len(membership.get(name, ())) - len(dataset.splits.get(name, ())):
             log.warning("%d picture(s) of that split are no longer there.", lost)
     model.class_order(dataset.num_classes, dataset.class_names)
     dataset = select_for_scoring(dataset, split, skip_faulty)

@@ -15,7 +15,7 @@ from yolomods.data.findings import Kind
 from yolomods.data.images import is_picture
 from yolomods.data.label_files import LabelFiles
 from yolomods.data.limits import MAX_CLASSES
-from yolomods.data.listings import read_listing
+from yolomods.data.listings import index_for, read_listing
 from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import SPLITS, first_split, split_name
 from yolomods.data.text import NOTHING, as_path, clean_name, read_yaml
@@ -143,7 +143,12 @@ def read_described(description: Description, assembly: Assembly) -> Dataset:
     class_names, num_classes = description.classes()
     base = disk.find(description.base()) or file.parent
     root = base if base.is_relative_to(file.parent) or description.at_home is False else file.parent
-    index = cache(lambda: PictureIndex(filter(is_picture, disk.files_below(root)), root))
+
+    @cache
+    def index() -> PictureIndex:
+        entries = filter(description.exists, chain(*description.entries().values()))
+        listings = [place for place, *_ in map(description.locate, entries) if not disk.is_folder(place)]
+        return index_for(listings, filter(is_picture, disk.files_below(root)), root, disk)
 
     def pictures_in(entry: str, split: str) -> list[Path]:
         place, other, moved = description.locate(entry)

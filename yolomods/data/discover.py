@@ -115,16 +115,25 @@ def _formats(
     root: Path, files: Sequence[Path], pictures: Sequence[Path], disk: Disk, only: str | None
 ) -> dict[str, list[Path]]:
     """The formats in which some picture is labelled, each with label files that show it."""
-    present = {}
+    present, labelled = {}, None
     if only in (None, "yolo"):
         finder = LabelFiles(disk, root, ".txt")
-        present["yolo"] = next(filter(None, (text_labels(finder, picture) for picture in pictures)), [])
+        labelled = next((picture for picture in pictures if text_labels(finder, picture)), None)
+        present["yolo"] = text_labels(finder, labelled) if labelled else []
     if only in (None, "voc"):
         stems = {folded(name) for picture in pictures for name in (picture.stem, picture.name)}
         present["voc"] = [file for file in files if file.suffix.lower() == ".xml" and folded(file.stem) in stems]
     if only in (None, "coco") and pictures:
         present["coco"] = coco_files(files, disk)
+    if (present.get("voc") or present.get("coco")) and labelled and not _lies_as_for_yolo(present["yolo"][0], labelled):
+        # Such text files were converted from the others, or are another format's.
+        del present["yolo"]
     return {name: examples for name, examples in present.items() if examples}
+
+
+def _lies_as_for_yolo(label: Path, picture: Path) -> bool:
+    ours, theirs = ({part.lower() for part in each.parent.parts} for each in (label, picture))
+    return label.parent == picture.parent or ("labels" in ours and "images" in theirs)
 
 
 def _is_found(description: Description) -> bool:
@@ -144,12 +153,17 @@ def _read_undescribed_yolo(
     root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly, description: Description | None
 ) -> Dataset:
     """`description` gives only the classes."""
-    disk, names = assembly.disk, None
+    disk, names, finder = assembly.disk, None, LabelFiles(assembly.disk, root, ".txt")
     if not description:
         nested = (
             file for file in files if file.name.lower() in ("data.yaml", "data.yml") and names_classes(file, disk)
         )
-        lists = {file: Description(file, disk).classes()[0] or [] for file in nested}
+        above = {
+            folder
+            for own in {picture.parent for picture in filter(finder.of, pictures)}
+            for folder in (own, *own.parents)
+        }
+        lists = {file: Description(file, disk).classes()[0] or [] for file in nested if file.parent in above}
         names = agreed_classes(lists | read_class_lists(files, disk))
     if not (description or names):
         description, is_whole = description_beside(root, disk)
@@ -158,7 +172,7 @@ def _read_undescribed_yolo(
     names, count = description.classes() if description else (names, None)
     groups = discover_splits(root, files, pictures, assembly)
     if UNSPLIT in groups:
-        labelled = set(filter(LabelFiles(disk, root, ".txt").of, pictures))
+        labelled = set(filter(finder.of, pictures))
         groups[UNSPLIT] = in_labelled_folders(groups[UNSPLIT], labelled, assembly)
     return read_yolo(root, groups, names, assembly, count)
 

@@ -46,7 +46,9 @@ def divide(surveyed: Survey, names: Sequence[str], ratios: Sequence[float], seed
     quotas = _quotas(len(pictures), shares)
     groups = np.unique(_groups(found, rows, max(min(quotas), 2)), return_inverse=True)[1]
     if (count := groups.max(initial=-1) + 1) < len(shares):
-        raise UserError(f"{surveyed.dataset.root} has {count} distinct picture(s), too few for {len(shares)} splits.")
+        raise UserError(
+            f"{surveyed.dataset.root} has {count} distinct picture(s) without errors: too few for {len(shares)} splits."
+        )
     homes = np.array(_deal(_tallies(pictures, groups), shares, quotas, seed))[groups]
     dataset = surveyed.dataset
     splits = {name: pictures.select(homes == home) for home, name in enumerate(SPLITS[: len(shares)])}

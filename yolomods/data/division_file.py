@@ -51,7 +51,7 @@ def recorded_source(file: Path) -> Source | None:
     """The data that a file divides, or `None` if it is not such a description."""
     if not (file.suffix.lower() in YAML_SUFFIXES and file.is_file()):
         return None
-    if not re.search(r"""format_version["']?\s*:""", read_text(file, MAX_YAML_BYTES)):
+    if not re.search(r"""^[^#\n]*format_version["']?\s*:""", read_text(file, MAX_YAML_BYTES), re.MULTILINE):
         return None
     content = _read(file)
     written = content["source"] if isinstance(content["source"], list) else [content["source"]]

@@ -22,7 +22,7 @@ class LabelFiles:
     def __init__(self, disk: Disk, root: Path, suffix: str) -> None:
         self._disk, self._root, self._suffix = disk, root, suffix
         self._by_folder: dict[Path, dict[str, list[Path]]] = {}
-        self._label_like = cache(lambda folder: [n for n in disk.names(folder) if _LABEL_WORD.search(n.lower())])
+        self._label_like = cache(lambda folder: _label_like(disk.names(folder)))
         self.seen: dict[Path, bool] = {}
         """Each file in a folder of labels, and whether a picture of its name lies in a folder that was asked about."""
 
@@ -63,14 +63,22 @@ class LabelFiles:
             yield mirrored or (self._disk.find(above.parent / "labels") if split_name(folder.name) in SPLITS else None)
         yield folder
         for above in takewhile(lambda each: each != self._root and each.is_relative_to(self._root), levels):
-            for name in self._label_like(above.parent):
-                rest = _without(_LABEL_WORD, name)
-                if rest == _without(_PICTURE_WORD, above.name):
-                    yield above.parent / name / folder.relative_to(above)
-                elif not rest and not _PICTURE_WORD.search(above.name.lower()):
-                    yield above.parent / name / folder.relative_to(above.parent)
+            siblings, rest = self._label_like(above.parent), _without(_PICTURE_WORD, above.name)
+            for name in siblings.get(rest, []):
+                yield above.parent / name / folder.relative_to(above)
+            for name in siblings.get("", []) if rest and not _PICTURE_WORD.search(above.name.lower()) else []:
+                yield above.parent / name / folder.relative_to(above.parent)
         if not _PICTURE_WORD.fullmatch(folder.name.lower()):
             yield self._disk.find(folder / "labels")
+
+
+def _label_like(names: list[str]) -> dict[str, list[str]]:
+    """Names such as `train_labels`, by what they say besides."""
+    found = defaultdict(list)
+    for name in names:
+        if _LABEL_WORD.search(name.lower()):
+            found[_without(_LABEL_WORD, name)].append(name)
+    return found
 
 
 def _without(word: re.Pattern[str], name: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from yolomods.data.assembly import Assembly
 from yolomods.data.disk import Disk
 from yolomods.data.findings import Kind
-from yolomods.data.images import is_picture
+from yolomods.data.images import SUFFIXES, is_picture
 from yolomods.data.limits import MAX_LIST_BYTES
 from yolomods.data.picture_index import PictureIndex
 from yolomods.data.splits import SPLITS, TRAIN_AND_VAL, first_split, group_by_folder, hinted_split, split_name
@@ -19,13 +19,22 @@ from yolomods.errors import UserError, listed
 
 Groups = dict[str, list[Path]]
 
-_BACKGROUNDS = re.compile(r"background|negative|empty|背景|负样本|\b(bg|neg)\b", re.IGNORECASE)
+_BACKGROUNDS = re.compile(r"background|negative|empty|背景|负样本|(?<![a-z])(bg|neg)(?![a-z])", re.IGNORECASE)
+# Some tools follow a path with a class or with boxes.
+_COLUMNS = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})[\s,;]+[-\d.,;\s]+$", re.IGNORECASE)
 
 
-def listed_lines(text: str) -> list[tuple[int, str]]:
+def _listed_lines(listing: Path, disk: Disk) -> list[tuple[int, str]]:
     """Without comments, and without the quotes and empty cells that a spreadsheet adds."""
-    lines = ((number, line.rstrip(",;\t").strip('"')) for number, line in numbered_lines(text))
-    return [(number, line) for number, line in lines if line and not line.startswith("# ")]
+    lines = numbered_lines(disk.text(listing, MAX_LIST_BYTES))
+    tidied = ((number, _COLUMNS.sub(r"\1", line.rstrip(",;\t").strip('"'))) for number, line in lines)
+    return [(number, line) for number, line in tidied if line and not line.startswith("# ")]
+
+
+def index_for(listings: Iterable[Path], pictures: Iterable[Path], root: Path, disk: Disk) -> PictureIndex:
+    index = PictureIndex(pictures, root)
+    index.expect(as_path(line) for listing in listings for _, line in _listed_lines(listing, disk))
+    return index
 
 
 def read_listing(
@@ -39,17 +48,10 @@ def read_listing(
         places = filter(None, (disk.find(base / written) for base in (listing.parent, *bases)))
         return [(place, set(disk.names(place))) for place in places]
 
-    lines = [(number, line, as_path(line)) for number, line in listed_lines(disk.text(listing, MAX_LIST_BYTES))]
-
-    @cache
-    def informed_index() -> PictureIndex:
-        index().expect(path for *_, path in lines)
-        return index()
-
     def find(path: Path) -> list[Path]:
         if is_picture(path):
             found = [place / path.name for place, names in folders(path.parent) if path.name in names][:1]
-            found = found or informed_index().by_path(path, listing.parent, first_split(path.parts[-3:-1][::-1]))
+            found = found or index().by_path(path, listing.parent, first_split(path.parts[-3:-1][::-1]))
         else:
             found = index().by_stem(path.name, path.parent, listing.parent / path.parent, None)
         if not found and path.suffix and not path.parent.name:
@@ -57,8 +59,8 @@ def read_listing(
         return [each for each in found if len(found) > 1 and first_split(each.parts[-3:-1]) == split] or found
 
     pictures: dict[Path, None] = {}
-    for number, line, path in lines:
-        if len(found := find(path)) > 1:
+    for number, line in _listed_lines(listing, disk):
+        if len(found := find(as_path(line))) > 1:
             detail = f"'{line}' could be any of {listed(found)}. Write its path."
             findings.add(Kind.AMBIGUOUS, listing, number, detail, split=split)
         elif not found:
@@ -82,7 +84,7 @@ def discover_splits(root: Path, files: Sequence[Path], pictures: Sequence[Path],
     if not listings:
         return by_folder
 
-    index = cache(lambda: PictureIndex(pictures, root))
+    index = cache(lambda: index_for(listings, pictures, root, assembly.disk))
     by_list: Groups = defaultdict(list)
     for listing, name in listings.items():
         by_list[name] += read_listing(listing, name, [root], index, assembly)
@@ -99,10 +101,11 @@ def discover_splits(root: Path, files: Sequence[Path], pictures: Sequence[Path],
 
 def in_labelled_folders(pictures: Sequence[Path], labelled: Container[Path], assembly: Assembly) -> list[Path]:
     """A folder in which nothing is labelled holds results or work to do, unless its name says "background"."""
-    folders = {picture.parent for picture in pictures if picture in labelled}
-    kept = []
+    folders, kept = {picture.parent for picture in pictures if picture in labelled}, []
     for picture in pictures:
-        if not folders or picture.parent in folders or _BACKGROUNDS.search(picture.parent.name):
+        folder = picture.parent
+        name = folder.parent.name if folder.name.lower() == "images" else folder.name
+        if not folders or folder in folders or _BACKGROUNDS.search(name):
             kept.append(picture)
         else:
             assembly.findings.add(Kind.UNLABELLED_FOLDER, picture)
@@ -111,7 +114,7 @@ def in_labelled_folders(pictures: Sequence[Path], labelled: Container[Path], ass
 
 def _lists_pictures(file: Path, disk: Disk) -> bool:
     """False for an empty file, and for a label file that has lost its picture."""
-    lines = listed_lines(disk.text(file, MAX_LIST_BYTES))
+    lines = _listed_lines(file, disk)
     return bool(lines) and not re.fullmatch(r"[\d.e-]+([\s,;]+[\d.e-]+){4,}", lines[0][1][:200])
 
 

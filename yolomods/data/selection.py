@@ -72,7 +72,7 @@ def select_for_training(
     surveyed = survey(dataset, [*sources, "val", "test", test])
     require_sound(surveyed.dataset, sources, skip_faulty)
     if pool:
-        divided = divide_by(surveyed.dataset, membership) if membership else _divide(surveyed, pool)
+        divided = _divide_as_before(surveyed.dataset, membership) if membership else _divide(surveyed, pool)
         surveyed = replace(surveyed, dataset=divided)
 
     dataset = _without_faulty(without_leaks(surveyed, train, val, test, keep_copies), list(names.values()))
@@ -95,6 +95,12 @@ def _divide(surveyed: Survey, pool: Sequence[str]) -> Dataset:
         return divide(surveyed, pool, DEFAULT_RATIOS, DIVISION_SEED)
     divided = divide(surveyed, pool, DEFAULT_RATIOS[:2], DIVISION_SEED)
     return replace(divided, splits={**divided.splits, "test": whole.splits["test"]}, missing=whole.missing)
+
+
+def _divide_as_before(whole: Dataset, membership: Membership) -> Dataset:
+    """The data's own test split stays whole, however it has grown."""
+    own = {name: paths for name, paths in membership_of(whole).items() if name == "test"}
+    return divide_by(whole, {**membership, **own})
 
 
 def _without_faulty(dataset: Dataset, names: Sequence[str]) -> Dataset:

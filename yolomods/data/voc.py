@@ -69,11 +69,9 @@ def _pair(
     strays = [file for file in files if file.suffix.lower() == ".xml" and file not in owners]
     index = PictureIndex(pictures if strays else [], root)
     for file in strays:
-        # One that lies among its folder's paired files has lost its picture, and must not take another folder's.
-        if file not in finder.seen:
-            owners[file] = index.by_stem(
-                file.stem, file.parent.relative_to(root), file.parent, folder_split(file.parent, root)
-            )
+        found = index.by_stem(file.stem, file.parent.relative_to(root), file.parent, folder_split(file.parent, root))
+        # One that lies among paired files has lost its picture, and is no rival for another's.
+        owners[file] = [picture for picture in found if not (file in finder.seen and finder.of(picture))]
         if not owners[file]:
             assembly.findings.add(Kind.ORPHAN, file)
 

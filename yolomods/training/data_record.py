@@ -1,13 +1,23 @@
 """What a run keeps about its data."""
 
+import hashlib
 from pathlib import Path
 
 from lightning import Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from yolomods.data.division_file import DIVISION_FILE, DIVISION_FOLDER, write_division
 from yolomods.data.findings import FINDINGS_FILE, write_findings
+from yolomods.data.selection import undivided_splits
+from yolomods.errors import UserError
+from yolomods.model import Detector
 from yolomods.training.datamodule import DetectionDataModule
+
+UNDIVIDED = "none"
+OTHER_DIVISION = (
+    "These weights were trained on unsplit data, and not on this division of it, so pictures that they have learnt "
+    f"may now be scored. If it is the same data, read it through their run's folder '{DIVISION_FOLDER}'."
+)
 
 
 def record_data(trainer: Trainer, folder: Path) -> None:
@@ -17,8 +27,33 @@ def record_data(trainer: Trainer, folder: Path) -> None:
         return
     if any(folder.resolve().is_relative_to(each.resolve()) for each in selection.dataset.folders()):
         return
-    if selection.membership and not (folder / DIVISION_FOLDER / DIVISION_FILE).exists():
+    is_recorded = trainer.ckpt_path is not None and (folder / DIVISION_FOLDER / DIVISION_FILE).exists()
+    if selection.membership and not is_recorded:
         write_division(folder / DIVISION_FOLDER, selection.dataset, selection.membership)
-    if selection.dataset.findings and not (folder / FINDINGS_FILE).exists():
+    if selection.dataset.findings:
         write_findings(folder / FINDINGS_FILE, selection.dataset.findings)
         rank_zero_info(f"Each finding about the data is listed in {folder / FINDINGS_FILE}.")
+
+
+def note_division(trainer: Trainer, model: Detector, resumed: bool) -> None:
+    """Keep in a model's origin which pictures of unsplit data its training holds out."""
+    before, now = model.origin.pop("division", None), _division(trainer)
+    if now:
+        model.origin["division"] = now
+    if not resumed and now not in (None, UNDIVIDED) and before not in (None, now):
+        rank_zero_warn(OTHER_DIVISION)
+
+
+def require_own_division(trainer: Trainer, model: Detector) -> None:
+    now = _division(trainer)
+    if now not in (None, UNDIVIDED) and model.origin.get("division", now) != now:
+        raise UserError(OTHER_DIVISION)
+
+
+def _division(trainer: Trainer) -> str | None:
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    if not (isinstance(data, DetectionDataModule) and data.selection):
+        return None
+    if membership := data.selection.membership:
+        return hashlib.sha256(ascii(sorted(membership["val"])).encode()).hexdigest()[:16]
+    return UNDIVIDED if undivided_splits(data.dataset) else None

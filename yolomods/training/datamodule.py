@@ -1,6 +1,5 @@
 """A folder of labelled pictures as a Lightning data module."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -144,12 +143,6 @@ class DetectionDataModule(LightningDataModule):
         """Use an earlier run's division. Dealing changed data anew would move trained pictures into `test`."""
         if membership and not (self.selection and self.selection.membership == membership):
             self._earlier_division, self.selection, self.dataset = membership, None, self._as_read
-
-    @property
-    def division_digest(self) -> str | None:
-        """Tells one division of its own making from another."""
-        membership = self.selection and self.selection.membership
-        return hashlib.sha256(ascii(sorted(membership["train"])).encode()).hexdigest()[:16] if membership else None
 
     def state_dict(self) -> dict[str, Any]:
         if self.selection is None:

@@ -14,30 +14,25 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
 
-from yolomods.data.advice import class_advice, size_advice
-from yolomods.data.division_file import DIVISION_FOLDER
 from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
-from yolomods.heads import DetectHead, Losses, Targets
+from yolomods.heads import Losses, Targets
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
-from yolomods.training.data_record import record_data
+from yolomods.training.data_record import note_division, record_data, require_own_division
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
 from yolomods.training.optimizers import build_optimizers, follow_plan
+from yolomods.training.preflight import advise, refuse_trainer_options, require_trainable
 from yolomods.training.randomness import seeded
 from yolomods.training.recipe import Plan, Recipe, make_plan, make_recipe
 from yolomods.training.validation import ScoringPass
 from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
 CHECKPOINT_KEY = "yolomods"
-OTHER_DIVISION = (
-    "These weights were trained on another division of unsplit data, so pictures that they have learnt may now be "
-    f"scored. If it is the same data, read it through their run's folder '{DIVISION_FOLDER}'."
-)
 CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
 
 Batch = tuple[Tensor | Sequence[Tensor], Targets]
@@ -81,44 +76,26 @@ class DetectionModule(LightningModule):
         return self.model(images)
 
     def configure_callbacks(self) -> list[Callback]:
-        # The only hook that runs before Lightning refuses these two with a message of its own.
-        if self.trainer.gradient_clip_val:
-            raise UserError("The recipe clips: use DetectionModule(model, clip_norm=...), not gradient_clip_val.")
-        if self.trainer.accumulate_grad_batches != 1:
-            raise UserError(
-                "The recipe accumulates: use DetectionModule(model, accumulate=...), not accumulate_grad_batches."
-            )
+        # The only hook that runs before Lightning refuses clipping and accumulation with a message of its own.
+        refuse_trainer_options(self.trainer)
         return []
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if stage == "fit" and self.trainer.precision in ("16-true", "bf16-true"):
-            raise UserError("16-bit weights are too coarse to average. Use precision='bf16-mixed' or '16-mixed'.")
-        if stage == "fit" and self.model.is_fused:
-            raise UserError("A fused model has no batch norms left to train. Train the original.")
-        if stage == "fit" and not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise UserError("Every node is frozen, so there is nothing to train.")
         self._class_order: list[int] | None = None
-        if isinstance(data, DetectionDataModule):
-            if stage == "fit":
-                self.model.check_training_size(data.imgsz)
-                self.model.adopt_classes(data.num_classes, data.class_names)
-                self._advise(data)
-            else:
-                self.model.check_size(data.imgsz)
-                self._class_order = self.model.class_order(data.num_classes, data.class_names)
+        if stage == "fit":
+            require_trainable(self.model, self.trainer)
+        if isinstance(data, DetectionDataModule) and stage == "fit":
+            self.model.check_training_size(data.imgsz)
+            self.model.adopt_classes(data.num_classes, data.class_names)
+            advise(self.model, data)
+        elif isinstance(data, DetectionDataModule):
+            self.model.check_size(data.imgsz)
+            self._class_order = self.model.class_order(data.num_classes, data.class_names)
         self.model.to_channels_last()
         strategy = self.trainer.strategy
         if isinstance(strategy, ParallelStrategy) and isinstance(strategy._layer_sync, TorchSyncBatchNorm):
             strategy._layer_sync = NoConversion()
-
-    def _advise(self, data: DetectionDataModule) -> None:
-        for advice in class_advice(data.dataset, data.dataset.resolve(data.split_names["train"])):
-            rank_zero_warn(advice)
-        if isinstance(head := self.model.head, DetectHead):
-            split, reach = data.dataset.split(data.split_names["train"]), 2 * (head.bins - 1) * max(head.strides)
-            for advice in size_advice(split, data.imgsz, min(head.strides), reach):
-                rank_zero_warn(advice)
 
     def configure_optimizers(self) -> list[optim.Optimizer]:
         self.trainer.fit_loop.setup_data()
@@ -164,7 +141,7 @@ class DetectionModule(LightningModule):
             record_data(self.trainer, Path(self.logger.log_dir))
 
     def on_train_start(self) -> None:
-        self._note_division()
+        note_division(self.trainer, self.model, resumed=bool(self._resumed))
         norms = (module for module in self.model.modules() if isinstance(module, _NormBase))
         self._statistics = [each for norm in norms for each in norm.buffers(recurse=False) if each.is_floating_point()]
         # Not before: DDP has now given every process the same weights.
@@ -175,16 +152,6 @@ class DetectionModule(LightningModule):
             self.best_map, self.best_epoch, self._stalled_for = -1.0, self.current_epoch, 0
             self._seed = torch.initial_seed()
         self._resumed = None
-
-    def _division(self) -> str | None:
-        return getattr(self.trainer.datamodule, "division_digest", None)  # type: ignore[attr-defined]
-
-    def _note_division(self) -> None:
-        before, now = self.model.origin.pop("division", None), self._division()
-        if now:
-            self.model.origin["division"] = now
-        if before and now and before != now and not self._resumed:
-            rank_zero_warn(OTHER_DIVISION)
 
     def _start_average(self) -> None:
         self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
@@ -277,9 +244,8 @@ class DetectionModule(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self.is_best = False
-        now = self._division() if self.trainer.state.fn != "fit" else None
-        if now and self.model.origin.get("division", now) != now:
-            raise UserError(OTHER_DIVISION)
+        if self.trainer.state.fn != "fit":
+            require_own_division(self.trainer, self.model)
         self._watch.look(together=True)
         if self._average:
             self._average.synchronize()
@@ -341,6 +307,7 @@ class DetectionModule(LightningModule):
             state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
+            note_division(self.trainer, self.model, resumed=True)
             self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
             self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]
             self._seed, self._stalled_for = int(state["seed"]), state["stalled_for"]
