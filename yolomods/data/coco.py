@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,8 +39,13 @@ def coco_files(files: Sequence[Path], disk: Disk) -> list[Path]:
 
     json_files = [file for file in files if file.suffix.lower() == ".json"]
     if instances := [file for file in json_files if file.name.startswith("instances_")]:
-        covered = {None, *(first_split([file.stem]) for file in instances)}
-        json_files = [file for file in json_files if first_split([file.stem]) not in covered]
+        # Beside those, only a file that is the only one for its split.
+        named = Counter(first_split([file.stem]) for file in json_files)
+        json_files = [
+            each
+            for each in json_files
+            if (name := first_split([each.stem])) and named[name] == 1 and each not in instances
+        ]
     return instances + [file for file in json_files if not file.name.startswith(NOT_BOXES) and mentions_coco_keys(file)]
 
 

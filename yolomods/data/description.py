@@ -119,17 +119,21 @@ class Description:
         return meant
 
     @cached_property
+    def _is_written_here(self) -> bool:
+        """If some entries are right as they stand, the others are missing rather than moved."""
+        places = map(self._as_written, chain(*self.entries().values()))
+        return any(place and place.is_relative_to(self.file.parent) for place in places)
+
+    @cached_property
     def _points_abroad(self) -> bool:
-        """Whether every entry is an absolute path out of the description's folder, as in a copy of a data set."""
+        """Whether every entry is an absolute path, as may be left in a copy of a data set."""
         is_absolute = as_path(str(self.content.get("path"))).is_absolute()
-        return all(
-            (is_absolute or as_path(entry).is_absolute())
-            and not ((place := self._as_written(entry)) and place.is_relative_to(self.file.parent))
-            for entry in chain(*self.entries().values())
-        )
+        return is_absolute or all(as_path(entry).is_absolute() for entry in chain(*self.entries().values()))
 
     def _tails(self, entry: str) -> Iterator[Path]:
         """Ever shorter ends of the author's path, beside the description. None loses the folder that names a split."""
+        if self._is_written_here:
+            return
         written = self.content.get("path")
         parts = ((as_path(written) if isinstance(written, str) else Path()) / as_path(entry)).parts
         shortest = 2 if first_split(parts[-2:-1]) and not first_split(parts[-1:]) else 1

@@ -153,16 +153,13 @@ def _read_undescribed_yolo(
     root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly, description: Description | None
 ) -> Dataset:
     """`description` gives only the classes."""
-    disk, names, finder = assembly.disk, None, LabelFiles(assembly.disk, root, ".txt")
+    disk, names = assembly.disk, None
+    labelled = set(filter(LabelFiles(disk, root, ".txt").of, pictures))
     if not description:
         nested = (
             file for file in files if file.name.lower() in ("data.yaml", "data.yml") and names_classes(file, disk)
         )
-        above = {
-            folder
-            for own in {picture.parent for picture in filter(finder.of, pictures)}
-            for folder in (own, *own.parents)
-        }
+        above = {folder for own in {picture.parent for picture in labelled} for folder in (own, *own.parents)}
         lists = {file: Description(file, disk).classes()[0] or [] for file in nested if file.parent in above}
         names = agreed_classes(lists | read_class_lists(files, disk))
     if not (description or names):
@@ -170,9 +167,8 @@ def _read_undescribed_yolo(
         if description and is_whole:
             return read_described(description, assembly)
     names, count = description.classes() if description else (names, None)
-    groups = discover_splits(root, files, pictures, assembly)
+    groups = discover_splits(root, files, pictures, labelled, assembly)
     if UNSPLIT in groups:
-        labelled = set(filter(finder.of, pictures))
         groups[UNSPLIT] = in_labelled_folders(groups[UNSPLIT], labelled, assembly)
     return read_yolo(root, groups, names, assembly, count)
 

@@ -53,6 +53,8 @@ def recorded_source(file: Path) -> Source | None:
         return None
     if not re.search(r"""^[^#\n]*format_version["']?\s*:""", read_text(file, MAX_YAML_BYTES), re.MULTILINE):
         return None
+    if isinstance(plain := read_yaml(file), dict) and "names" in plain and "source" not in plain:
+        return None
     content = _read(file)
     written = content["source"] if isinstance(content["source"], list) else [content["source"]]
     places = [Path(os.path.normpath(file.parent.resolve() / as_path(str(each)))) for each in written]

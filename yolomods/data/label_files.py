@@ -57,10 +57,9 @@ class LabelFiles:
 
     def _label_folders(self, folder: Path) -> Iterator[Path | None]:
         levels = [folder, *folder.parents]
-        for above in [each for each in levels if each.name.lower() == "images"][:1]:
-            mirrored = self._disk.find(above.parent / "labels" / folder.relative_to(above))
-            # The labels of all splits may share one folder.
-            yield mirrored or (self._disk.find(above.parent / "labels") if split_name(folder.name) in SPLITS else None)
+        images = next((each for each in levels if each.name.lower() == "images"), None)
+        if images:
+            yield self._disk.find(images.parent / "labels" / folder.relative_to(images))
         yield folder
         for above in takewhile(lambda each: each != self._root and each.is_relative_to(self._root), levels):
             siblings, rest = self._label_like(above.parent), _without(_PICTURE_WORD, above.name)
@@ -70,6 +69,11 @@ class LabelFiles:
                 yield above.parent / name / folder.relative_to(above.parent)
         if not _PICTURE_WORD.fullmatch(folder.name.lower()):
             yield self._disk.find(folder / "labels")
+        # The labels of all splits may share one folder.
+        if folder.parent == images and split_name(folder.name) in SPLITS:
+            shared = self._disk.find(images.parent / "labels")
+            if shared and not any(split_name(name) in SPLITS for name in self._disk.names(shared)):
+                yield shared
 
 
 def _label_like(names: list[str]) -> dict[str, list[str]]:

@@ -13,7 +13,16 @@ from yolomods.data.findings import Kind
 from yolomods.data.images import SUFFIXES, is_picture
 from yolomods.data.limits import MAX_LIST_BYTES
 from yolomods.data.picture_index import PictureIndex
-from yolomods.data.splits import SPLITS, TRAIN_AND_VAL, first_split, group_by_folder, hinted_split, split_name
+from yolomods.data.splits import (
+    OUTSIDE,
+    SPLITS,
+    TRAIN_AND_VAL,
+    UNSPLIT,
+    first_split,
+    group_by_folder,
+    hinted_split,
+    split_name,
+)
 from yolomods.data.text import as_path, numbered_lines
 from yolomods.errors import UserError, listed
 
@@ -72,9 +81,14 @@ def read_listing(
     return list(pictures)
 
 
-def discover_splits(root: Path, files: Sequence[Path], pictures: Sequence[Path], assembly: Assembly) -> Groups:
+def discover_splits(
+    root: Path, files: Sequence[Path], pictures: Sequence[Path], labelled: Container[Path], assembly: Assembly
+) -> Groups:
     """The splits of a folder that has no description: by its lists if it has any, else by its folders."""
     by_folder = group_by_folder(pictures, root)
+    if [name for name, group in by_folder.items() if any(each in labelled for each in group)] == [OUTSIDE]:
+        # Folders such as `runs/detect/train` are no splits.
+        by_folder = {UNSPLIT: list(pictures)}
     has_split_folders = sum(name in SPLITS for name in by_folder) > 1
     stems = {picture.stem for picture in pictures}
     texts = [file for file in files if file.suffix.lower() == ".txt" and file.stem not in stems]

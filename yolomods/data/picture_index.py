@@ -15,7 +15,7 @@ class PictureIndex:
     """A path may be another computer's, so its start may differ. But `cam2/1.jpg` is never `cam1/1.jpg`."""
 
     def __init__(self, pictures: Iterable[Path], root: Path) -> None:
-        self._root, self._written = root, set[tuple[str, str]]()
+        self._root, self._written = root, set[tuple[str, str | Path]]()
         self._names_above: dict[Path, set[str]] = {}
         self._by_name: dict[tuple[str, str | None], list[Path]] = defaultdict(list)
         for picture in sorted(pictures, key=str):
@@ -26,8 +26,10 @@ class PictureIndex:
         self._folder_names = set().union(*self._names_above.values())
 
     def expect(self, paths: Iterable[Path]) -> None:
-        """Say what will be asked for. A picture that a path names cannot stand in for one that is missing."""
-        self._written |= {(folded(path.parent.name), folded(path.name)) for path in paths}
+        """Say what will be asked for. What some paths name cannot stand in for what is missing beside it."""
+        for path in paths:
+            folder = folded(path.parent.name)
+            self._written |= {(folder, folded(path.name)), (folder, path.parent.parent)}
 
     def by_path(self, written: Path, near: Path, split: str | None) -> list[Path]:
         """More than one is a tie."""
@@ -35,7 +37,8 @@ class PictureIndex:
         found = self._nearest(self._candidates(folded(written.name), folders), folders, near, split)
         if found and written.parent.name and not folders:
             home = folded(found[0].parent.name)
-            if home != folded(written.parent.name) and (home, folded(written.name)) in self._written:
+            is_taken = not self._written.isdisjoint({(home, folded(written.name)), (home, written.parent.parent)})
+            if home != folded(written.parent.name) and is_taken:
                 return []
         return [each for each in found if each.name == written.name] or found
 

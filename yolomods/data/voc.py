@@ -33,7 +33,7 @@ def read_voc(
     pictures = [picture for picture in pictures if picture.parent.name not in MASK_FOLDERS]
     label_files, ambiguous = _pair(root, files, pictures, assembly)
     labelled = {*label_files, *ambiguous}
-    groups = groups or discover_splits(root, files, pictures, assembly)
+    groups = groups or discover_splits(root, files, pictures, labelled, assembly)
     groups = {name: in_labelled_folders(group, labelled, assembly) for name, group in groups.items()}
     missing = {
         name: f"The split '{name}' has no labels: none of its pictures has an XML file."

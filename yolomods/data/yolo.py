@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -45,18 +46,20 @@ def read_yolo(
         raise UserError(next(iter(missing.values())))
     in_use = set(chain(*(pictures for name, pictures in groups.items() if name not in missing)))
 
-    rows, owners = {}, dict[Path, Path]()
+    rows, owners = {}, defaultdict(list)
+    for picture, files in label_files.items():
+        for file in files[:1]:
+            owners[file].append(picture)
     for picture, files in progress(label_files.items(), "Reading labels"):
         if not files and picture in in_use:
             findings.add(Kind.NO_LABEL_FILE, picture)
         for second in files[1:]:
             findings.add(Kind.SECOND_LABEL_FILE, second, None, f"{files[0]} is read. Remove the one that is stale.")
-        rival = owners.setdefault(files[0], picture) if files else picture
-        if rival != picture:
-            detail = f"{listed([rival, picture])} would share one label file. Rename or remove one."
+        if is_shared := bool(files) and len(owners[files[0]]) > 1:
+            detail = f"{listed(owners[files[0]][:8])} would share one label file. Rename or remove one."
             findings.add(Kind.AMBIGUOUS, picture, None, detail, picture=picture)
         annotation = read_label_file(files[0], num_classes, assembly) if files else Annotation()
-        rows[picture] = assembly.add(picture, annotation, faulty=rival != picture)
+        rows[picture] = assembly.add(picture, annotation, faulty=is_shared)
     for file in finder.orphans():
         if not is_class_list(file) and split_name(file.stem) not in (*SPLITS, TRAIN_AND_VAL):
             findings.add(Kind.ORPHAN, file)
