@@ -1,5 +1,6 @@
 """Runs a command, and turns a user's mistake into one line and exit status 2."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -42,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Imported on demand: Lightning takes seconds to load, and only training needs it.
         function = FUNCTIONS.get(name, name)
         command = getattr(import_module(f"yolomods.cli.{function}"), function)
+        # So that a full collection does not copy the libraries' objects away from a loader's workers.
+        gc.freeze()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: logger.warning("Warning: %s", message)
             # Pillow warns from 89 megapixels on, which phones exceed, and refuses twice that.
@@ -58,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     finally:
+        gc.unfreeze()
         logger.removeHandler(handler)
     return 0
 

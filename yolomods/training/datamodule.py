@@ -1,5 +1,6 @@
 """A folder of labelled pictures as a Lightning data module."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -226,7 +227,7 @@ class DetectionDataModule(LightningDataModule):
             collate_fn=collate,
             pin_memory=self._device().type == "cuda",
             persistent_workers=workers > 0,
-            worker_init_fn=_single_threaded,
+            worker_init_fn=_start_worker,
         )
 
 
@@ -240,5 +241,7 @@ def _require_agreement(selection: Selection) -> None:
                 raise UserError(f"Process {rank} sees other data than process 0: {'; '.join(found)}.")
 
 
-def _single_threaded(worker: int) -> None:
+def _start_worker(worker: int) -> None:
+    # A full collection would touch, and so copy, every object that is shared with the parent.
+    gc.freeze()
     cv2.setNumThreads(0)
