@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-mixes lint diagrams
+.PHONY: demo test test-mixes test-cuda lint diagrams
 
 demo: .venv/.installed
 	$(BIN)/yolomods demo
@@ -11,6 +11,9 @@ test: .venv/.installed
 
 test-mixes: .venv/.installed
 	$(BIN)/pytest -q tests/test_mixes.py --all-mixes
+
+test-cuda: .venv/.installed
+	$(BIN)/pytest -q -m cuda
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -8,9 +8,10 @@ from helpers import target
 
 from yolomods import UserError
 from yolomods.boxes import complete_iou
-from yolomods.heads import TaskAlignedAssigner, assigner, make_anchors
+from yolomods.heads import DetectionLoss, HeadOutput, TaskAlignedAssigner, make_anchors
+from yolomods.heads.candidates import anchors_inside
 
-ANCHORS, _ = make_anchors([torch.empty(1, 1, 96 // stride, 128 // stride) for stride in (8, 16, 32)], (8, 16, 32))
+ANCHORS, STRIDES = make_anchors([torch.empty(1, 1, 96 // stride, 128 // stride) for stride in (8, 16, 32)], (8, 16, 32))
 
 
 def dense_assignment(boxes, scores, truth, min_side):
@@ -37,14 +38,13 @@ def dense_assignment(boxes, scores, truth, min_side):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("min_side", [0, 16])
-def test_random_scenes(seed, min_side, monkeypatch):
-    monkeypatch.setattr(assigner, "BOXES_PER_CHUNK", 7)
+def test_random_scenes(seed, min_side):
     torch.manual_seed(seed)
     reach = torch.rand(3, len(ANCHORS), 4) * 24
     boxes = torch.cat((ANCHORS - reach[..., :2], ANCHORS + reach[..., 2:]), 2)
     scores = torch.rand(3, len(ANCHORS), 4)
     targets = []
-    for objects in (25, 0, 3):
+    for objects in (200 if seed == 0 else 25, 0, 3):
         # Whole pixels, so that some edges pass exactly through anchors.
         corners, sides = torch.randint(0, 80, (objects, 2)).float(), torch.randint(2, 48, (objects, 2))
         targets.append({"boxes": torch.cat((corners, corners + sides), 1), "labels": torch.randint(4, (objects,))})
@@ -93,3 +93,24 @@ def test_a_box_between_anchors_is_found_only_by_widening():
 def test_bad_targets_are_refused(targets, message):
     with pytest.raises(UserError, match=message):
         assign(targets)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_candidates_among_any_points(seed):
+    torch.manual_seed(seed)
+    points, boxes = torch.randint(12, (60, 2)).float(), torch.randint(-3, 15, (40, 2, 2)).sort(1).values.float()
+    inside = ((points > boxes[:, :1]) & (points < boxes[:, 1:])).all(2)
+    found = anchors_inside(boxes.flatten(1).numpy(), points.numpy())
+    assert [each.tolist() for each in found] == inside.nonzero().T.tolist()
+
+
+def test_claims_that_weigh_nothing_leave_the_loss_as_it_is():
+    torch.manual_seed(0)
+    logits = [torch.randn(2, len(ANCHORS), *shape, requires_grad=True) for shape in ((4, 4), (3,))]
+    corners = torch.rand(2, 60, 2) * 70
+    boxes = torch.cat((corners, corners + 4 + 30 * torch.rand(2, 60, 2)), 2)
+    targets = [{"boxes": each, "labels": torch.randint(3, (60,))} for each in boxes]
+    raw, assigner = HeadOutput(*logits, ANCHORS, STRIDES), TaskAlignedAssigner()
+    padded, exact = (DetectionLoss(each)(raw, targets) for each in (assigner, lambda *inputs: assigner(*inputs)))
+    torch.testing.assert_close(padded, exact)
+    torch.testing.assert_close(*(torch.autograd.grad(each.total, logits) for each in (padded, exact)))

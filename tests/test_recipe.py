@@ -8,13 +8,18 @@ from torch import nn
 
 from yolomods import UserError, layers
 from yolomods.training.averaging import WeightAverage
-from yolomods.training.optimizers import build_optimizers, follow_plan, parameters_by_role
-from yolomods.training.recipe import make_plan, make_recipe
+from yolomods.training.optimizers import build_optimizer, follow_plan, parameters_by_role
+from yolomods.training.plan import make_plan
+from yolomods.training.recipe import make_recipe
 
 
 def plan(epochs=30, total_batch=16, batches=40, **settings):
     return make_plan(
-        make_recipe(**settings), num_classes=6, total_batch=total_batch, batches_per_epoch=batches, epochs=epochs
+        make_recipe("classic", **settings),
+        num_classes=6,
+        total_batch=total_batch,
+        batches_per_epoch=batches,
+        epochs=epochs,
     )
 
 
@@ -47,7 +52,7 @@ def test_named_settings_hold_from_the_first_batch():
 
 def test_warm_up_and_schedule():
     chosen = plan(epochs=10, lr=0.01)
-    (optimizer,) = build_optimizers(layers.Conv(2, 2), chosen)
+    optimizer = build_optimizer(layers.Conv(2, 2), chosen)
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.0005, 0, 0]
 
     def state(epoch, batch):
@@ -72,11 +77,11 @@ def test_parameters_are_grouped_by_role_not_rank():
 
 def test_the_average_ramps_and_includes_statistics():
     live = nn.BatchNorm1d(1)
-    average, expected = WeightAverage(live, decay=0.9, ramp=3), 1.0
+    average, expected = WeightAverage(live), 1.0
     for step in range(1, 8):
         live.weight.data.fill_(step)
         live.running_var.fill_(step)
-        average.update(live)
+        average.update(live, decay=0.9, ramp=3)
         kept = 0.9 * (1 - math.exp(-step / 3))
         expected = kept * expected + (1 - kept) * step
     torch.testing.assert_close(torch.cat((average.model.weight, average.model.running_var)), torch.full((2,), expected))

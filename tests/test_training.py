@@ -68,7 +68,7 @@ def test_steps_match_a_loop_written_out_by_hand():
                 for old, new in zip(averaged.state_dict().values(), live.state_dict().values(), strict=True):
                     old.copy_(kept * old + (1 - kept) * new if old.is_floating_point() else new)
 
-    module = DetectionModule(model, lr=0.01, accumulate=3, warmup_epochs=0, average_ramp=2)
+    module = DetectionModule(model, "classic", lr=0.01, accumulate=3, warmup_epochs=0, average_ramp=2)
     quiet_trainer(max_epochs=2).fit(module, own_loader(), own_loader())
     torch.testing.assert_close(model.state_dict(), averaged.state_dict())
     assert module.scores.images == 8
@@ -113,7 +113,7 @@ def test_lightnings_loggers_callbacks_and_precision_work(data):
     )
     trainer.fit(DetectionModule(tiny_model()), datamodule=data)
     header = Path(logger.log_dir, "metrics.csv").read_text().splitlines()[0].split(",")
-    assert {"train/box", "val/map", "lr-AdamW/biases"} <= set(header)
+    assert {"train/box", "val/map", "lr-Muon/kernels"} <= set(header)
     assert trainer.current_epoch == 2 and Path(best.best_model_path).exists()
 
 
@@ -127,7 +127,7 @@ def test_the_best_weights_are_kept_and_a_stalled_run_ends(data, monkeypatch):
 
 
 def test_max_steps_sets_the_schedule():
-    module = DetectionModule(tiny_model(), augment=())
+    module = DetectionModule(tiny_model(), "classic", augment=())
     quiet_trainer(max_steps=9).fit(module, own_loader(batch_size=1))
     assert module.trainer.global_step == module.plan.steps() == 9 and module.plan.epochs == module.current_epoch
 
@@ -142,12 +142,12 @@ def test_validating_in_mid_epoch_changes_nothing():
 
 def test_a_resumed_run_keeps_its_optimiser():
     quiet_trainer(max_epochs=1, callbacks=[ModelCheckpoint(".", "first")]).fit(
-        DetectionModule(tiny_model()), own_loader()
+        DetectionModule(tiny_model(), "classic"), own_loader()
     )
     module = DetectionModule(tiny_model())
     stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
     quiet_trainer(max_epochs=20_000, callbacks=[stop]).fit(module, own_loader(), ckpt_path="first.ckpt")
-    assert (module.plan.optimizer, module.plan.lr) == ("adamw", 0.01 / 7)
+    assert (module.plan.optimizer, module.plan.lr) == ("adamw", 0.01 / 7) and module.recipe.close_mosaic == 10
 
 
 def test_overfit_batches_works(data):
@@ -185,7 +185,7 @@ def test_a_diverged_run_stops_and_saves_nothing(data):
 
 def test_the_rate_follows_the_new_length_when_a_run_is_extended():
     def fit(epochs, **options):
-        module = DetectionModule(tiny_model(), lr=0.01, warmup_epochs=0)
+        module = DetectionModule(tiny_model(), "classic", lr=0.01, warmup_epochs=0)
         note = LambdaCallback(
             on_train_batch_end=lambda trainer, *_: rates.add(trainer.optimizers[0].param_groups[0]["lr"])
         )

@@ -78,7 +78,7 @@ def _centre_penalty(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Letterbox(NamedTuple):
-    """Where a picture lies on a square canvas, centred, with its long side scaled to the canvas's."""
+    """Where a picture lies on a canvas, centred, with its long side scaled to the canvas's."""
 
     source_width: int
     source_height: int
@@ -91,7 +91,10 @@ class Letterbox(NamedTuple):
     def fit(cls, source_width: int, source_height: int, size: int) -> "Letterbox":
         scale = size / max(source_width, source_height)
         width, height = max(round(source_width * scale), 1), max(round(source_height * scale), 1)
-        return cls(source_width, source_height, width, height, (size - width) // 2, (size - height) // 2)
+        return cls(source_width, source_height, width, height, 0, 0).centred_in(size, size)
+
+    def centred_in(self, width: int, height: int) -> "Letterbox":
+        return self._replace(left=(width - self.width) // 2, top=(height - self.height) // 2)
 
     def to_canvas(self, boxes: Tensor) -> Tensor:
         return boxes * boxes.new_tensor(self.scale) + boxes.new_tensor([self.left, self.top] * 2)

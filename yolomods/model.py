@@ -1,8 +1,9 @@
 """The detector: a network with its classes, and what can be done with it."""
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -16,7 +17,10 @@ from yolomods.copying import copy_module
 from yolomods.data.images import Picture
 from yolomods.data.text import clean_name
 from yolomods.errors import NotFinite, UserError, listed, require_at_least
+from yolomods.hardware import autocast, parse_precision
 from yolomods.heads import DetectHead, DetectionLoss, HeadOutput, Losses, Targets
+from yolomods.inference.folded import Folded
+from yolomods.inference.likeness import is_predictable
 from yolomods.inference.pictures import detect_in_pictures
 from yolomods.layers.folding import fold_layers
 from yolomods.networks.graph_file import write_graph
@@ -114,10 +118,12 @@ class Detector(Network):
         classes: Collection[int | str] | None = None,
         max_det: int | None = None,
         batch_size: int = 8,
+        precision: str | None = None,
     ) -> list[Detections]:
         """For each path, PIL image or RGB array: `boxes` in its own pixels, `scores` and `labels`, on the CPU.
 
         `imgsz` defaults to the size trained at, else 640. `classes` keeps only those names or numbers.
+        `precision` defaults to the fastest that the device has natively.
         """
         if isinstance(pictures, str | Path | Image.Image | Tensor) or (
             isinstance(pictures, np.ndarray) and pictures.ndim != 4
@@ -129,13 +135,24 @@ class Detector(Network):
         require_at_least(1, batch=batch_size, max_det=max_det)
         wanted = None if classes is None else torch.tensor(self.labels_of(classes))
         results = []
-        for found in detect_in_pictures(lambda x: self.detect(x, conf=conf, iou=iou), pictures, imgsz, batch_size):
+        detect = partial(self._quickest_detect(precision), conf=conf, iou=iou)
+        for found in detect_in_pictures(detect, pictures, imgsz, batch_size, self.least_side):
             if wanted is not None:
                 found = select(found, torch.isin(found["labels"], wanted))
             if max_det is not None and len(found["labels"]) > max_det:
                 warnings.warn(f"max_det={max_det} cuts a picture's {len(found['labels'])} detections.", stacklevel=2)
             results.append(select(found, slice(max_det)))
         return results
+
+    def _quickest_detect(self, precision: str | None) -> Callable[..., list[Detections]]:
+        weight = next(self.parameters())
+        precision = parse_precision(precision, weight.device)
+        if weight.dtype != torch.float32:
+            # The caller has chosen, by converting the weights.
+            precision = "float32"
+        if is_predictable(self):
+            return Folded.of(self, precision).detect
+        return autocast(precision, weight.device)(self.detect)
 
     def fused(self) -> "Detector":
         """A copy for inference, with every exact folding applied. It cannot be trained or saved."""

@@ -1,6 +1,8 @@
 """Helpers for the arithmetic that must not run in 16 bits."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +18,8 @@ def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
     return next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None)
 
 
-def no_autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False)
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def autocasts_to_float16(device: torch.device) -> bool:

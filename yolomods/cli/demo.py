@@ -1,7 +1,6 @@
 """`yolomods demo`."""
 
 from pathlib import Path
-from typing import Any
 
 from yolomods.cli.predict import predict
 from yolomods.cli.train import train
@@ -34,9 +33,7 @@ def demo(*, out: str | Path | None = None, epochs: int = 10, threads: int | None
     set_threads(threads)
     folder = OutputFolder.of(out, "demo").claim()
     data = generate_shapes(folder / "data", train=320, val=48)
-    # So short a run needs a step for every batch.
-    settings: dict[str, Any] = {"accumulate": 1, "warmup_epochs": 1, "close_mosaic": 3, "val_every": 2}
-    run = train(data, epochs=epochs, imgsz=96, optimizer="adamw", lr=0.003, out=folder / "train", **settings)
+    run = train(data, epochs=epochs, imgsz=96, val_every=2, out=folder / "train")
     drawn = predict(run / "best.safetensors", data / "val" / "images", out=folder / "predict")
     print("\nPictures to look at:")
     for name, subject in PICTURES.items():

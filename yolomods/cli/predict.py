@@ -31,6 +31,7 @@ def predict(
     max_det: int | None = None,
     out: str | Path | None = None,
     device: str | None = None,
+    precision: str | None = None,
     threads: int | None = None,
     plugin: list[str] | None = None,
 ) -> Path:
@@ -46,6 +47,7 @@ def predict(
         max_det: Keep at most this many a picture, with a warning where that cuts. Default: no limit.
         out: A new or empty folder for the results. Default: runs/predict, numbered.
         device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
+        precision: float32, bfloat16 or float16. Default: the fastest that the hardware has natively.
         threads: CPU threads. Default: PyTorch's choice.
         plugin: Python files or modules that register layers and other parts of your own.
 
@@ -63,6 +65,7 @@ def predict(
 
     folder, results, counts, unreadable = None, [], {}, []
     options: dict[str, Any] = {"imgsz": imgsz, "conf": conf, "iou": iou, "classes": classes, "max_det": max_det}
+    options["precision"] = precision
     # With no pictures, this only checks the options.
     model.predict([], **options)
     for image_id, (name, path) in enumerate(progress(pictures.items(), "Predicting")):

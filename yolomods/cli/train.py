@@ -15,7 +15,7 @@ from yolomods.plugins import plugin_reference
 from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import run_training
 
-MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "plugin")
+MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "cache_gb", "compile", "plugin")
 # A resumed run may change these for good. Its data is compared by content.
 DATA_OPTIONS = ("data", "skip_faulty")
 
@@ -44,6 +44,7 @@ def train(
     accumulate: int | None = None,
     warmup_epochs: float | None = None,
     close_mosaic: int | None = None,
+    start_size: float | None = None,
     patience: int | None = None,
     box_loss: str | None = None,
     class_loss: str | None = None,
@@ -63,6 +64,8 @@ def train(
     precision: str | None = None,
     threads: int | None = None,
     workers: int | None = None,
+    cache_gb: float | None = None,
+    compile: bool | None = None,
 ) -> Path:
     """Train a detector on labelled pictures, and score its best weights.
 
@@ -82,14 +85,15 @@ def train(
         resume: The folder of a stopped run, to go on from its last finished epoch. With --data, a run that has
             not begun starts there, so that one command serves a job and its restarts.
         allow_changed_data: Resume although the pictures or labels have changed.
-        recipe: The settings that the options below change. Default: classic.
-        optimizer: sgd or adamw. Default: sgd if --lr is given or the run is long, else adamw.
-        lr: The learning rate. Default: 0.01 for sgd, 0.01 / (4 + classes) for adamw.
-        momentum: Default: 0.937 for sgd, 0.9 for adamw.
-        weight_decay: Default: 0.0005 for 64 pictures a step, in proportion.
-        accumulate: Batches summed for one step. Default: enough for 64 pictures.
-        warmup_epochs: Default: 3, or fewer in a very short run.
-        close_mosaic: The last epochs that go without mosaic. Default: 10.
+        recipe: fast or classic: the settings that the options below change. Default: fast.
+        optimizer: muon, sgd or adamw. Default: muon; in classic, sgd if --lr is given or the run is long, else adamw.
+        lr: The learning rate. Default: 0.01, or for adamw 0.01 / (4 + classes).
+        momentum: Default: 0.9, or for sgd 0.937.
+        weight_decay: Default: for muon 0.2, and less in a long run; else 0.0005 for 64 pictures a step.
+        accumulate: Batches summed for one step. Default: 1; in classic, enough for 64 pictures.
+        warmup_epochs: Default: a thirtieth of the run, up to 3; in classic, 3.
+        close_mosaic: The last epochs that go without mosaic. Default: a third of the run; in classic, 10.
+        start_size: Begin with pictures of this part of --imgsz, and let them grow, which saves time. Default: 1.
         patience: Stop after this many epochs without a better mAP; 0 never stops. Default: 100.
         box_loss: ciou, diou, giou, iou or one of your own. Default: ciou.
         class_loss: bce, focal, varifocal or one of your own. Default: bce.
@@ -109,6 +113,8 @@ def train(
         precision: float32, bfloat16 or float16. Default: the fastest that the hardware has natively.
         threads: CPU threads for the network. Default: PyTorch's choice.
         workers: Loader processes per device. Default: chosen from the number of cores.
+        cache_gb: Memory per device for decoded training pictures. Default: 2.
+        compile: Use torch.compile, which takes minutes at first, and so pays only in a long run.
 
     Returns:
         The run's folder.

@@ -85,8 +85,8 @@ def range_of_sixteen_bits(path: Path) -> tuple[int, int] | None:
         return int(values.min()), int(values.max())
 
 
-def pad_to_square(pixels: Pixels, place: Letterbox, size: int) -> Pixels:
-    canvas = np.full((size, size, 3), PAD_VALUE, np.uint8)
+def padded(pixels: Pixels, place: Letterbox, width: int, height: int) -> Pixels:
+    canvas = np.full((height, width, 3), PAD_VALUE, np.uint8)
     canvas[place.top : place.top + place.height, place.left : place.left + place.width] = pixels
     return canvas
 

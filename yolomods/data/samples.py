@@ -13,8 +13,9 @@ from yolomods.boxes import Letterbox
 from yolomods.data.augmentation import Augmentation, Movement, Recolouring, Rework, Sample
 from yolomods.data.builtin_augmentations import Mosaic
 from yolomods.data.dataset import Split
-from yolomods.data.images import Pixels, as_batch, pad_to_square, read_resized
-from yolomods.data.warp import warp
+from yolomods.data.images import Pixels, as_batch, padded, read_resized
+from yolomods.data.picture_cache import PictureCache
+from yolomods.data.warp import shrunk, warp
 
 Item = tuple[Pixels, dict[str, Any]]
 Batch = tuple[Tensor, list[dict[str, Any]]]
@@ -39,7 +40,8 @@ def collate(items: Sequence[Item]) -> Batch:
 class TrainingSamples(Dataset[Item]):
     """Indexed by (epoch, index). A sample depends on those and the seed alone, whichever process makes it.
 
-    The mosaic stops at epoch `mosaic_until`. Up to `cache_bytes` of resized pictures stay in memory.
+    The mosaic stops at epoch `mosaic_until`. The first epochs' samples shrink to `early_sizes`.
+    Up to `cache_bytes` of resized pictures stay in memory.
     """
 
     def __init__(
@@ -50,11 +52,12 @@ class TrainingSamples(Dataset[Item]):
         seed: int = 0,
         mosaic_until: float = float("inf"),
         cache_bytes: int = 0,
+        workers: int = 1,
     ) -> None:
         self.split, self.imgsz, self.augmentations = split, imgsz, augmentations
         self.seed, self.mosaic_until = seed, mosaic_until
-        self._cache: dict[int, tuple[Pixels, Letterbox]] = {}
-        self._cache_room = cache_bytes
+        self.early_sizes: Sequence[int] = ()
+        self._cache = PictureCache(split, imgsz, cache_bytes, workers)
 
     def __len__(self) -> int:
         return len(self.split)
@@ -72,7 +75,7 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Rework):
                 sample = each.apply(sample, rng, another)
-        pixels, boxes, labels = sample
+        pixels, boxes, labels = shrunk(sample, self.early_sizes[epoch]) if epoch < len(self.early_sizes) else sample
         for each in chosen:
             if isinstance(each, Recolouring):
                 pixels = each.apply(pixels, rng)
@@ -90,7 +93,8 @@ class TrainingSamples(Dataset[Item]):
             sample = mosaic.compose(sample, lambda: self._resized(int(rng.integers(len(self))))[0], self.imgsz, rng)
         else:
             offset = np.array([place.left, place.top] * 2, np.float32)
-            sample = Sample(pad_to_square(sample.pixels, place, self.imgsz), sample.boxes + offset, sample.labels)
+            square = padded(sample.pixels, place, self.imgsz, self.imgsz)
+            sample = Sample(square, sample.boxes + offset, sample.labels)
 
         movement = np.eye(3)
         for each in chosen:
@@ -99,10 +103,7 @@ class TrainingSamples(Dataset[Item]):
         return warp(sample, movement, self.imgsz)
 
     def _resized(self, index: int) -> tuple[Sample, Letterbox]:
-        pixels, place = self._cache.get(index) or read_resized(self.split.path(index), self.imgsz)
-        if index not in self._cache and pixels.nbytes <= self._cache_room:
-            self._cache[index] = pixels, place
-            self._cache_room -= pixels.nbytes
+        pixels, place = self._cache[index]
         boxes, labels = self.split.truth(index).wanted()
         return Sample(pixels, boxes * np.array(place.scale, np.float32), labels), place
 
@@ -129,4 +130,4 @@ class ScoringSamples(Dataset[Item]):
             "letterbox": place,
             "truth": truth,
         }
-        return pad_to_square(pixels, place, self.imgsz), target
+        return padded(pixels, place, self.imgsz, self.imgsz), target

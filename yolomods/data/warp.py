@@ -31,5 +31,10 @@ def warp(sample: Sample, movement: Matrix, size: int) -> Sample:
     return Sample(np.asarray(pixels, np.uint8), clipped[keep].astype(np.float32), sample.labels[keep])
 
 
+def shrunk(sample: Sample, size: int) -> Sample:
+    pixels = cv2.resize(sample.pixels, (size, size), interpolation=cv2.INTER_AREA)
+    return Sample(np.asarray(pixels, np.uint8), sample.boxes * np.float32(size / len(sample.pixels)), sample.labels)
+
+
 def _shift(distance: float) -> Matrix:
     return np.array([[1, 0, distance], [0, 1, distance], [0, 0, 1]], np.float64)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from yolomods.boxes import select
-from yolomods.data.images import pad_to_square, read_resized
+from yolomods.data.images import padded, read_resized
 from yolomods.evaluation.confusion import confusion_matrix
 from yolomods.evaluation.evaluate import Evaluation
 from yolomods.evaluation.plots import plot_confusion, plot_precision_recall
@@ -73,7 +73,7 @@ def _examples(evaluation: Evaluation, names: list[str], conf: float) -> Image.Im
     split, panels = evaluation.split, []
     for index in np.linspace(0, len(split) - 1, min(EXAMPLES, len(split))).round().astype(int).tolist():
         pixels, place = read_resized(split.path(index), EXAMPLE_SIZE)
-        picture = Image.fromarray(pad_to_square(pixels, place, EXAMPLE_SIZE))
+        picture = Image.fromarray(padded(pixels, place, EXAMPLE_SIZE, EXAMPLE_SIZE))
         true_boxes, true_labels = split.truth(index).wanted()
         boxes = place.to_canvas(torch.from_numpy(true_boxes)).tolist()
         panels.append(draw_boxes(picture, boxes, true_labels.tolist(), names))

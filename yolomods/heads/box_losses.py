@@ -28,3 +28,6 @@ def giou_loss(predicted: Tensor, target: Tensor) -> Tensor:
 def iou_loss(predicted: Tensor, target: Tensor) -> Tensor:
     """1 - IoU."""
     return 1 - plain_iou(predicted, target)
+
+
+BUILT_IN_BOX_LOSSES = (ciou_loss, diou_loss, giou_loss, iou_loss)

@@ -13,6 +13,10 @@ from yolomods.heads.output import HeadOutput, decode, make_anchors
 from yolomods.layers import Conv
 from yolomods.registry import register_head
 
+BOX_BIAS = 1.0
+# Each bin starts this much less likely than the one before, in logits.
+BOX_PRIOR_SLOPE = 0.3
+
 
 @register_head("detect")
 class DetectHead(nn.Module):
@@ -33,10 +37,10 @@ class DetectHead(nn.Module):
         self.strides, self.bins = tuple(strides), bins
         box_width = max(4 * bins, in_channels[0] // 4)
         class_width = class_width or max(in_channels[0], min(num_classes, 100))
-        self.box_towers = nn.ModuleList(_tower(width, box_width, 4 * bins, 1.0) for width in in_channels)
+        self.box_towers = nn.ModuleList(_tower(width, box_width, 4 * bins, BOX_BIAS) for width in in_channels)
         # The prior is five objects in a picture of 640 pixels, whatever the training size.
         self.class_towers = nn.ModuleList(
-            _tower(width, class_width, num_classes, math.log(5 / num_classes / (640 / stride) ** 2))
+            _tower(width, class_width, num_classes, _class_prior(num_classes, 640, stride))
             for width, stride in zip(in_channels, strides, strict=True)
         )
         self.criterion = DetectionLoss(TaskAlignedAssigner(min_side=2 * min(strides)))
@@ -55,12 +59,27 @@ class DetectHead(nn.Module):
     ) -> None:
         self.criterion = self.criterion.with_parts(box_loss, class_loss, assigner, min_side=2 * min(self.strides))
 
+    @torch.no_grad()
+    def set_priors(self, imgsz: int) -> None:
+        """Expect five objects at this size, and near sides rather than far ones. A bias that has learnt stays."""
+        for boxes, classes, stride in zip(self.box_towers, self.class_towers, self.strides, strict=False):
+            box_bias, class_bias = (dict(tower.named_parameters()).get("2.bias") for tower in (boxes, classes))
+            if box_bias is not None and box_bias.requires_grad and (box_bias == BOX_BIAS).all():
+                box_bias.copy_(-BOX_PRIOR_SLOPE * (torch.arange(len(box_bias)) % self.bins))
+            if class_bias is not None and class_bias.requires_grad:
+                built, wanted = (_class_prior(len(class_bias), size, stride) for size in (640, imgsz))
+                class_bias.masked_fill_(class_bias == built, wanted)
+
     def decode(self, raw: HeadOutput) -> tuple[Tensor, Tensor]:
         return decode(raw)
 
     def class_tensors(self) -> list[str]:
         """The keys in this head's state whose rows are classes."""
         return [f"class_towers.{level}.2.{kind}" for level in range(len(self.strides)) for kind in ("weight", "bias")]
+
+
+def _class_prior(num_classes: int, imgsz: int, stride: int) -> float:
+    return math.log(5 / num_classes / (imgsz / stride) ** 2)
 
 
 def _tower(in_channels: int, width: int, outputs: int, bias: float) -> nn.Sequential:

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from yolomods.calls import parse_call
 from yolomods.errors import UserError
 from yolomods.heads.assigner import Assignment, Targets, TaskAlignedAssigner
-from yolomods.heads.box_losses import ciou_loss
+from yolomods.heads.box_losses import BUILT_IN_BOX_LOSSES, ciou_loss
 from yolomods.heads.class_losses import bce_loss
 from yolomods.heads.output import HeadOutput, decode, decode_boxes
 from yolomods.precision import at_least_float32, no_autocast
@@ -72,18 +72,18 @@ class DetectionLoss:
     def __call__(self, raw: HeadOutput, targets: Targets, *, across_processes: bool = False) -> Losses:
         """With `across_processes`, every process must call this: they share the divisor."""
         with no_autocast(raw.class_logits.device):
-            with torch.no_grad():
-                extras = accepted(self.assigner, {"strides": raw.strides})
-                positives = Assignment(*self.assigner(*decode(raw), raw.anchors, targets, **extras))
+            positives = self._assign(raw, targets)
             weights = positives.weights
 
             class_logits = at_least_float32(raw.class_logits)
-            class_targets = torch.zeros_like(class_logits)
-            class_targets[positives.images, positives.anchors, positives.labels] = weights
+            class_targets = class_logits.new_zeros(class_logits.shape)
+            slots = positives.images * len(raw.anchors) + positives.anchors
+            places = slots * class_logits.shape[2] + positives.labels
+            class_targets.view(-1).scatter_reduce_(0, places, weights.to(class_logits.dtype), "amax")
             cls = _checked("class", self.class_loss(class_logits, class_targets), class_logits).sum()
 
             # With no positives these sums are empty, which gives the box towers a zero gradient rather than none.
-            box_logits = at_least_float32(raw.box_logits[positives.images, positives.anchors])
+            box_logits = at_least_float32(raw.box_logits.flatten(0, 1).index_select(0, slots))
             anchors, strides = raw.anchors[positives.anchors], raw.strides[positives.anchors]
             boxes = decode_boxes(box_logits, anchors, strides)
             box_losses = self.box_loss(boxes, positives.boxes) if len(boxes) else boxes.sum(1)
@@ -94,6 +94,15 @@ class DetectionLoss:
             divisor = _divisor(weights.sum(), across_processes)
             box, cls, dfl = self.box_gain * box / divisor, self.cls_gain * cls / divisor, self.dfl_gain * dfl / divisor
             return Losses(box, cls, dfl, (box + cls + dfl) * len(targets))
+
+    @torch.no_grad()
+    def _assign(self, raw: HeadOutput, targets: Targets) -> Assignment:
+        inputs = (*decode(raw), raw.anchors, targets)
+        # Someone else's box loss may keep statistics, which rows that weigh nothing would upset.
+        is_ours = getattr(self.box_loss, "func", self.box_loss) in BUILT_IN_BOX_LOSSES
+        if is_ours and type(self.assigner) is TaskAlignedAssigner:
+            return self.assigner.claims(*inputs)[0]
+        return Assignment(*self.assigner(*inputs, **accepted(self.assigner, {"strides": raw.strides})))
 
 
 def _checked(kind: str, losses: Tensor, expected: Tensor) -> Tensor:

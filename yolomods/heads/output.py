@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yolomods.precision import at_least_float32
+from yolomods.host import send
+from yolomods.precision import at_least_float32, no_autocast
 
 
 class HeadOutput(NamedTuple):
@@ -25,19 +26,21 @@ class HeadOutput(NamedTuple):
 def make_anchors(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The (anchors, 2) centres of the maps' cells in pixels, and their (anchors, 1) strides."""
     dtype = torch.promote_types(maps[0].dtype, torch.float32)
+    # Made on the host, where the assigner needs them.
+    device = maps[0].device if torch.compiler.is_compiling() else "cpu"
     centres, anchor_strides = [], []
     for level, stride in zip(maps, strides, strict=True):
-        ys, xs = ((torch.arange(cells, device=level.device, dtype=dtype) + 0.5) * stride for cells in level.shape[2:])
+        ys, xs = ((torch.arange(cells, device=device, dtype=dtype) + 0.5) * stride for cells in level.shape[2:])
         centres.append(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2).flatten(0, 1))
         anchor_strides.append(torch.full_like(centres[-1][:, :1], stride))
-    return torch.cat(centres), torch.cat(anchor_strides)
+    return send(torch.cat(centres), maps[0].device), send(torch.cat(anchor_strides), maps[0].device)
 
 
 def decode_boxes(box_logits: Tensor, anchors: Tensor, strides: Tensor | float) -> Tensor:
     """(..., 4, bins) logits as (..., 4) boxes: each side lies at its distribution's expected distance."""
-    shares = at_least_float32(box_logits).movedim(-1, 0).softmax(0)
-    steps = torch.arange(shares.shape[0], device=shares.device, dtype=shares.dtype)
-    distances = (shares * steps.view(-1, *[1] * (shares.ndim - 1))).sum(0) * strides
+    shares = at_least_float32(box_logits).softmax(-1)
+    with no_autocast(shares.device):
+        distances = shares @ torch.arange(shares.shape[-1], device=shares.device, dtype=shares.dtype) * strides
     return torch.cat((anchors - distances[..., :2], anchors + distances[..., 2:]), -1)
 
 

@@ -1,20 +1,35 @@
 """Letterboxing, batching, and the way back to source pixels."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from torch import Tensor
 
 from yolomods.boxes import Detections
-from yolomods.data.images import Picture, as_batch, pad_to_square, read_resized
+from yolomods.data.images import Picture, as_batch, padded, read_resized
 
 
 def detect_in_pictures(
-    detect: Callable[[Tensor], list[Detections]], pictures: Iterable[Picture], imgsz: int, batch_size: int
+    detect: Callable[[Tensor], list[Detections]],
+    pictures: Iterable[Picture],
+    imgsz: int,
+    batch_size: int,
+    side_for: Callable[[int], int],
 ) -> Iterator[Detections]:
-    """Each picture's detections in its own pixels. `detect` is given uint8 batches of shape (B, 3, imgsz, imgsz)."""
+    """Each picture's detections in its own pixels. `detect` is given uint8 batches of shape (B, 3, H, W).
+
+    `side_for` gives the length to which a side is padded. Only pictures that pad to one shape share a batch, so that
+    no result depends on the other pictures.
+    """
     remaining = iter(pictures)
     while resized := [read_resized(picture, imgsz) for picture in islice(remaining, batch_size)]:
-        batch = as_batch([pad_to_square(pixels, place, imgsz) for pixels, place in resized])
-        for (_, place), found in zip(resized, detect(batch), strict=True):
-            yield place.restore(found)
+        by_shape, results = defaultdict(list), {}
+        for index, (pixels, place) in enumerate(resized):
+            shape = side_for(place.width), side_for(place.height)
+            by_shape[shape].append((index, pixels, place.centred_in(*shape)))
+        for shape, group in by_shape.items():
+            batch = as_batch([padded(pixels, place, *shape) for _, pixels, place in group])
+            for (index, _, place), found in zip(group, detect(batch), strict=True):
+                results[index] = place.restore(found)
+        yield from (results[index] for index in range(len(resized)))

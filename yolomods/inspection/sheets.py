@@ -11,7 +11,7 @@ from PIL import Image
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.discover import read_dataset
 from yolomods.data.duplicates.relations import Pair
-from yolomods.data.images import pad_to_square, read_resized
+from yolomods.data.images import padded, read_resized
 from yolomods.files import write_jpeg
 from yolomods.inference.drawing import captioned, contact_sheet, draw_boxes
 from yolomods.inspection.census import Census
@@ -72,5 +72,5 @@ def _panel(split: Split, row: int, names: Sequence[str], prefix: str = "") -> Im
     pixels, place = read_resized(split.path(row), SIDE)
     truth = split.truth(row)
     boxes = place.to_canvas(torch.from_numpy(truth.boxes)).tolist()
-    drawn = draw_boxes(Image.fromarray(pad_to_square(pixels, place, SIDE)), boxes, truth.labels.tolist(), names)
+    drawn = draw_boxes(Image.fromarray(padded(pixels, place, SIDE, SIDE)), boxes, truth.labels.tolist(), names)
     return captioned(drawn, f"{prefix}: " * bool(prefix) + split.path(row).name)

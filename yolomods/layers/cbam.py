@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from yolomods.layers.parts import reduced, spatial_mean
+from yolomods.layers.parts import means_along, reduced, spatial_mean
 from yolomods.registry import register_layer
 
 
@@ -24,5 +24,5 @@ class CBAM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = x * (self.channel(spatial_mean(x)) + self.channel(x.amax((2, 3), keepdim=True))).sigmoid()
-        summary = torch.cat((y.mean(1, keepdim=True), y.amax(1, keepdim=True)), 1)
+        summary = torch.cat((means_along(y, 1), y.amax(1, keepdim=True)), 1)
         return y * self.spatial(summary).sigmoid()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from yolomods.errors import UserError
 from yolomods.layers.conv import Conv
 from yolomods.layers.eca import ECA
-from yolomods.layers.parts import reduced
+from yolomods.layers.parts import means_along, reduced
 from yolomods.registry import register_layer
 
 
@@ -34,6 +34,6 @@ class CPAM(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         first, second = maps
         z = self.channel(first) + second
-        strip = torch.cat((z.mean(3), z.mean(2)), 2).unsqueeze(3)
+        strip = torch.cat((means_along(z, 3), means_along(z, 2).transpose(2, 3)), 2)
         rows, columns = F.relu(self.squeeze(strip)).split(list(z.shape[2:]), 2)
         return z * self.row_gate(rows).sigmoid() * self.column_gate(columns).sigmoid().transpose(2, 3)

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from yolomods.errors import UserError
 from yolomods.layers.folding import norm_as_affine
-from yolomods.layers.parts import batch_norm, uniform_kernel
-from yolomods.precision import at_least_float32
+from yolomods.layers.parts import batch_norm, spatial_mean, uniform_kernel
+from yolomods.precision import at_least_float32, no_autocast
 from yolomods.registry import register_layer
 
 KERNEL_NOISE = 0.01
@@ -43,12 +43,20 @@ class DynamicConv(nn.Module):
         self.norm: nn.Module = batch_norm(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        shares = (at_least_float32(self.router(x.mean((2, 3)))) / self.temperature).softmax(1).to(self.weight.dtype)
+        shares = (
+            (at_least_float32(self.router(spatial_mean(x).flatten(1))) / self.temperature)
+            .softmax(1)
+            .to(self.weight.dtype)
+        )
         # Mixed with the channels last, which is how they lie in training.
         stacked = self.weight.permute(0, 2, 3, 1)
-        weights = (shares @ stacked.reshape(len(self.bias), -1)).view(len(x), -1, *stacked.shape[1:])
+        # Converting every kernel to 16 bits would cost more than mixing them does.
+        with no_autocast(x.device):
+            weights = (shares @ stacked.reshape(len(self.bias), -1)).view(len(x), -1, *stacked.shape[1:])
         convolve = _convolve_in_turn if x.is_cpu else _convolve_as_groups
-        return F.silu(self.norm(convolve(x, weights.permute(0, 1, 4, 2, 3), shares @ self.bias, self.stride)))
+        return F.silu(
+            self.norm(convolve(x, weights.permute(0, 1, 4, 2, 3), shares @ self.bias, self.stride)), inplace=True
+        )
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In a Conv's place, every kernel is the old one plus a little noise, without which they would never part."""
@@ -71,7 +79,8 @@ class DynamicConv(nn.Module):
 def _convolve_in_turn(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:
     """One picture at a time. On a CPU, that beats copying the batch into the channels and back."""
     pictures = zip(x.split(1), weights, biases, strict=True)
-    return torch.cat([F.conv2d(one, weight, bias, stride, weight.shape[3] // 2) for one, weight, bias in pictures])
+    outputs = [F.conv2d(one, weight, bias, stride, weight.shape[3] // 2) for one, weight, bias in pictures]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _convolve_as_groups(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:

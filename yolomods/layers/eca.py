@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor, nn
 
+from yolomods.layers.parts import spatial_mean
 from yolomods.registry import register_layer
 
 
@@ -20,5 +21,5 @@ class ECA(nn.Module):
         self.conv = nn.Conv1d(1, 1, length, padding=length // 2, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = self.conv(x.mean((2, 3)).unsqueeze(1)).squeeze(1).sigmoid()
+        gate = self.conv(spatial_mean(x).flatten(1).unsqueeze(1)).squeeze(1).sigmoid()
         return x * gate[:, :, None, None]

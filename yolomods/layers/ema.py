@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from yolomods.errors import UserError
-from yolomods.layers.parts import spatial_mean
+from yolomods.layers.parts import means_along, spatial_mean
+from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
 
@@ -20,15 +22,32 @@ class EMA(nn.Module):
         super().__init__()
         if groups < 1 or in_channels % groups or in_channels < 2 * groups:
             raise UserError(f"EMA cannot cut {in_channels} channels into {groups} equal groups of 2 or more.")
+        self.groups = groups
         self.group_width = width = in_channels // groups
         self.gate = nn.Conv2d(width, width, 1)
         self.norm = nn.GroupNorm(width, width)
         self.local = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        g = x.reshape(-1, self.group_width, *x.shape[2:])
-        rows, columns = self.gate(g.mean(3, keepdim=True)), self.gate(g.mean(2, keepdim=True))
-        u = self.norm((g * rows.sigmoid() * columns.sigmoid()).contiguous())
-        v = self.local(g)
-        mixed = (spatial_mean(u).softmax(1) * v + spatial_mean(v).softmax(1) * u).sum(1, keepdim=True)
-        return (g * mixed.sigmoid()).reshape(x.shape).contiguous(memory_format=torch.channels_last)
+        # The groups stay side by side in the channels: moving them into the batch would copy the map twice.
+        rows, columns = (self._in_each_group(self.gate, means_along(x, axis)).sigmoid() for axis in (3, 2))
+        gated = x * rows * columns
+        centred = gated - spatial_mean(gated)
+        scale, shift = (each.repeat(self.groups).view(1, -1, 1, 1) for each in (self.norm.weight, self.norm.bias))
+        scale = scale * torch.rsqrt(spatial_mean(centred.square()) + self.norm.eps)
+        v = self._in_each_group(self.local, x)
+        # u = centred * scale + shift, so its mean is the shift.
+        of_v, of_u = self._softmax(shift), self._softmax(spatial_mean(v))
+        of_v, of_centred, constant = (each.to(v.dtype) for each in (of_v, of_u * scale, of_u * shift))
+        terms = torch.addcmul(torch.addcmul(constant, v, of_v), centred.to(v.dtype), of_centred)
+        # A sum over each group, and its spread back over the group, are quickest as convolutions.
+        ones = terms.new_ones(self.groups, self.group_width, 1, 1)
+        gates = F.conv2d(terms, ones, groups=self.groups).sigmoid()
+        return x * F.conv2d(gates, ones.view(-1, 1, 1, 1), groups=self.groups)
+
+    def _in_each_group(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+        weight, bias = conv.weight.repeat(self.groups, 1, 1, 1), conv.get_parameter("bias").repeat(self.groups)
+        return F.conv2d(x, weight, bias, padding=conv.padding, groups=self.groups)
+
+    def _softmax(self, values: Tensor) -> Tensor:
+        return at_least_float32(values).unflatten(1, (self.groups, -1)).softmax(2).flatten(1, 2)

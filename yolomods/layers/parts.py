@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, Literal
 
 import torch
@@ -63,7 +64,23 @@ def reduced(channels: int, reduction: int) -> int:
 
 def spatial_mean(x: Tensor) -> Tensor:
     # Not an adaptive pool: those export wrongly at dynamic sizes, and are not deterministic on CUDA.
-    return x.mean((2, 3), keepdim=True)
+    return means_along(x, 2, 3)
+
+
+def means_along(x: Tensor, *axes: int) -> Tensor:
+    """`x.mean(axes, keepdim=True)`, whose result and gradient stay channels-last. Mixed layouts are far slower."""
+    last, moved = x.permute(0, 2, 3, 1), [(3, 1, 2)[axis - 1] for axis in axes]
+    if x.dtype == torch.bfloat16 and not x.requires_grad:
+        # A CPU's mean would first copy the map to float32.
+        means = reduce(lambda part, axis: part.sum(axis, True) / part.shape[axis], moved, last)
+    else:
+        means = last.mean(moved, True)
+    return means.permute(0, 3, 1, 2)
+
+
+def as_row(values: Tensor, like: Tensor) -> Tensor:
+    """(B, C, 1, 1) values, repeated along a map's width. A CPU broadcasts a few channels at a tenth of the speed."""
+    return values.expand(-1, -1, -1, like.shape[3]).contiguous(memory_format=torch.channels_last)
 
 
 def weave(a: Tensor, b: Tensor) -> Tensor:

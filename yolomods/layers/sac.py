@@ -1,17 +1,20 @@
 """Switchable atrous convolution."""
 
 from collections.abc import Mapping
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from yolomods.layers.parts import batch_norm, spatial_mean, uniform_kernel
+from yolomods.layers.parts import as_row, batch_norm, spatial_mean, uniform_kernel
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
 DILATION = 3
 EPS = 1e-5
+# Over fewer channels, a CPU broadcasts slowly, and a product spreads the switch faster.
+VECTOR_WIDTH = 32
 
 
 @register_layer("sac")
@@ -45,15 +48,17 @@ class SAC(nn.Module):
         return standard, standard + self.delta
 
     def forward(self, x: Tensor) -> Tensor:
-        z = x + self.context_before(spatial_mean(x))
+        z = x + as_row(self.context_before(spatial_mean(x)), x)
         # The 1x1 conv commutes with the mean, so one channel is pooled instead of all.
-        switch = F.avg_pool2d(F.pad(self.switch(z), (2, 2, 2, 2), mode="reflect"), 5, stride=1)
+        switch = _local_mean(self.switch(z))
         near_kernel, far_kernel = self.kernels()
         padding = near_kernel.shape[3] // 2
         near = F.conv2d(z, near_kernel, padding=padding)
         far = F.conv2d(z, far_kernel, padding=DILATION * padding, dilation=DILATION)
-        y = near * switch + far * (1 - switch)
-        return F.silu(self.norm(y + self.context_after(spatial_mean(y))))
+        if near.shape[1] < VECTOR_WIDTH:
+            switch = (switch.permute(0, 2, 3, 1) @ switch.new_ones(1, near.shape[1])).permute(0, 3, 1, 2)
+        y = torch.lerp(far, near, switch)
+        return F.silu(self.norm(y + as_row(self.context_after(spatial_mean(y)), y)), inplace=True)
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In a Conv's place, start with its kernel, and with its batch norm adjusted for the standardisation.
@@ -78,6 +83,17 @@ class SAC(nn.Module):
         """Keep the two finished kernels, in `weight` and `delta`."""
         self.weight, self.delta = (nn.Parameter(kernel) for kernel in self.kernels())
         self.standardised = True
+
+
+def _local_mean(x: Tensor) -> Tensor:
+    """Over 5x5 cells, with the edges mirrored. As sums of shifts, because pooling one channel is not vectorised."""
+    sums = at_least_float32(x).squeeze(1)
+    for axis in (1, 2):
+        length = sums.shape[axis]
+        before, after = (sums.narrow(axis, start, 2).flip(axis) for start in (1, length - 3))
+        mirrored = torch.cat((before, sums, after), axis)
+        sums = reduce(torch.add, (mirrored.narrow(axis, shift, length) for shift in range(5)))
+    return (sums / 25).to(x.dtype).unsqueeze(1)
 
 
 def _constant_conv(in_channels: int, out_channels: int, value: float) -> nn.Conv2d:

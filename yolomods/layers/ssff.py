@@ -37,9 +37,10 @@ class SSFF(nn.Module):
         levels = [project(level) for project, level in zip(self.projections, maps, strict=True)]
         if self.norm is None:
             return self._fuse_in_two_dimensions(levels)
-        stack = torch.stack([F.interpolate(level, size=maps[0].shape[2:]) for level in levels], 2)
-        mixed = F.conv3d(stack, self.mix.weight.unsqueeze(2), self.mix.bias)
-        return self.activation(self.norm(mixed)).amax(2)
+        # The stack's levels lie one below the other, because the 3-D operators are slow on channels-last maps.
+        mixed = self.mix(torch.cat([F.interpolate(level, size=maps[0].shape[2:]) for level in levels], 2))
+        normalised = self.norm(mixed.unflatten(2, (len(levels), -1))).flatten(3)
+        return F.max_pool2d(self.activation(normalised), (len(levels), 1)).reshape(maps[0].shape)
 
     def fold(self) -> None:
         assert self.norm is not None

@@ -1,5 +1,6 @@
 """Builds a graph's layers and runs them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Self, cast
@@ -77,6 +78,10 @@ class Network(nn.Module):
                     f"and at least {self.min_size}. The nearest is {nearest}."
                 )
 
+    def least_side(self, pixels: int) -> int:
+        """The shortest side that the network takes and that holds this many pixels."""
+        return math.ceil(max(pixels, self.min_size) / self.stride) * self.stride
+
     def check_training_size(self, size: int) -> None:
         self.check_size(size)
         if size == self.stride:
@@ -84,9 +89,12 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> HeadOutput:
         """Raw predictions for (B, 3, H, W) float RGB pictures in [0, 1]."""
-        for _, output in self._outputs(images):  # noqa: B007
-            pass
-        return output
+        return self.head(self.head_inputs(images))
+
+    def head_inputs(self, images: Tensor) -> list[Tensor]:
+        head = self.graph[-1]
+        maps = self._inputs(head, {name: x for name, x in self._outputs(images) if name in head.inputs})
+        return [maps[source] for source in head.inputs]
 
     def features(self, images: Tensor, names: str | Sequence[str]) -> dict[str, Any]:
         """The named nodes' outputs, from one pass that stops at the last of them. The head gives its raw output."""
@@ -95,10 +103,12 @@ class Network(nn.Module):
         for name in wanted:
             if name not in known:
                 raise unknown_name("feature", name, known)
-        found: dict[str, Any] = {}
+        head, found, maps = self.graph[-1], {}, {}
         outputs = self._outputs(images)
-        while len(found) < len(set(wanted)):
-            name, output = next(outputs)
+        while found.keys() != set(wanted):
+            name, output = next(outputs, None) or (head.name, run_head(head, self.head, self._inputs(head, maps)))
+            if name in head.inputs:
+                maps[name] = output
             if name in wanted:
                 # A copy, because the next layer may work in place.
                 found[name] = output.clone() if isinstance(output, Tensor) else output
@@ -139,14 +149,15 @@ class Network(nn.Module):
             raise UserError(f"'{pattern}' has no weights to freeze.")
         return with_state
 
-    def _outputs(self, images: Tensor) -> Iterator[tuple[str, Any]]:
-        """Run the nodes in turn, holding each map only until its last reader has run."""
+    def _outputs(self, images: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Run the nodes before the head in turn, holding each map only until its last reader has run."""
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             raise UserError(
                 f"Images must be floats in [0, 1] of shape (B, 3, H, W), not {images.dtype} of {tuple(images.shape)}."
             )
         self.check_size(*images.shape[2:])
         maps = {IMAGE: images}
+        yield IMAGE, images
         for node in self.graph[:-1]:
             inputs = self._inputs(node, maps)
             if node.name in self._float32_nodes and autocasts_to_float16(images.device):
@@ -159,8 +170,6 @@ class Network(nn.Module):
             maps = {
                 name: x for name, x in (maps | outputs).items() if self._last_readers.get(name, node.name) != node.name
             }
-        head = self.graph[-1]
-        yield head.name, run_head(head, self.head, self._inputs(head, maps))
 
     def _inputs(self, node: Node, maps: dict[str, Tensor]) -> dict[str, Tensor]:
         contiguous = node.name in self._contiguous_nodes

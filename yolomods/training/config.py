@@ -7,7 +7,7 @@ import yaml
 
 from yolomods.errors import require_at_least
 from yolomods.files import write_atomically
-from yolomods.training.recipe import Recipe, make_recipe
+from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
 from yolomods.version import CONFIG_VERSION
 
 CONFIG_FILE = "config.yaml"
@@ -28,7 +28,7 @@ class RunConfig:
     epochs: int = 100
     imgsz: int | None = None
     batch: int = 16
-    recipe: str = "classic"
+    recipe: str = DEFAULT_RECIPE
     optimizer: str | None = None
     lr: float | None = None
     momentum: float | None = None
@@ -36,6 +36,7 @@ class RunConfig:
     accumulate: int | None = None
     warmup_epochs: float | None = None
     close_mosaic: int | None = None
+    start_size: float | None = None
     patience: int | None = None
     box_loss: str | None = None
     class_loss: str | None = None
@@ -55,6 +56,8 @@ class RunConfig:
     precision: str | None = None
     threads: int | None = None
     workers: int | None = None
+    cache_gb: float | None = None
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, epochs=self.epochs, val_every=self.val_every)

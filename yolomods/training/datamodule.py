@@ -25,10 +25,12 @@ from yolomods.data.selection import Selection, require_sound, select_for_scoring
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import default_workers, in_process_group
+from yolomods.model import Detector
 from yolomods.training.length import planned_epochs
+from yolomods.training.plan import early_sizes, mosaic_epochs
 from yolomods.training.recipe import make_recipe
 
-CACHE_BYTES = 2**30
+CACHE_GB = 2
 
 
 class EpochSampler(DistributedSampler[tuple[int, int]]):
@@ -54,6 +56,7 @@ class DetectionDataModule(LightningDataModule):
         batch_size: Pictures per batch on each device.
         augment: Augmentations to add to the recipe's or to adjust, such as `"rotation"` or `"mosaic(p=0.5)"`.
         workers: Loader processes per device. By default chosen from the number of cores.
+        cache_gb: Memory per device for decoded training pictures, which its workers share. By default 2.
         seed: Decides the order and the augmentation. By default that of `lightning.seed_everything`, or 0.
         train_split: The split to learn from.
         val_split: The split to score during training.
@@ -72,6 +75,7 @@ class DetectionDataModule(LightningDataModule):
         *,
         augment: Sequence[str] = (),
         workers: int | None = None,
+        cache_gb: float | None = None,
         seed: int | None = None,
         train_split: str = "train",
         val_split: str = "val",
@@ -85,7 +89,8 @@ class DetectionDataModule(LightningDataModule):
         self.imgsz, self.batch_size, self.workers = imgsz, batch_size, workers
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         require_at_least(1, batch=batch_size)
-        require_at_least(0, seed=self.seed, workers=workers)
+        self.cache_gb = CACHE_GB if cache_gb is None else cache_gb
+        require_at_least(0, seed=self.seed, workers=workers, cache_gb=cache_gb)
         self.augment = (augment,) if isinstance(augment, str) else tuple(augment)
         build_augmentations(self.augment)
         self.split_names = {"train": train_split, "val": val_split, "test": test_split}
@@ -175,7 +180,8 @@ class DetectionDataModule(LightningDataModule):
             self.imgsz,
             build_augmentations([*recipe.augment, *self.augment]),
             self.seed,
-            cache_bytes=CACHE_BYTES // max(self._workers(), 1),
+            cache_bytes=round(self.cache_gb * 2**30),
+            workers=self._workers(),
         )
         processes, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         # The sampler adds the epoch to its seed, of which 32 bits count, so seeds are spread far apart.
@@ -184,7 +190,11 @@ class DetectionDataModule(LightningDataModule):
         if trainer:
             # On resuming, workers start before Lightning has restored its count of epochs.
             sampler.set_epoch(max(getattr(module, "resumed_epoch", 0), trainer.current_epoch))
-            samples.mosaic_until = planned_epochs(trainer, recipe, len(loader), self.batch_size) - recipe.close_mosaic
+            epochs = planned_epochs(trainer, recipe, len(loader), self.batch_size)
+            samples.mosaic_until = mosaic_epochs(recipe, epochs)
+            if isinstance(model := getattr(module, "model", None), Detector):
+                least = model.least_side(2 * model.stride)
+                samples.early_sizes = early_sizes(recipe, epochs, self.imgsz, model.stride, least)
         return loader
 
     def val_dataloader(self) -> DataLoader[Item]:

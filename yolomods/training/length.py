@@ -5,7 +5,8 @@ from bisect import bisect_left
 from lightning import Trainer
 
 from yolomods.errors import UserError
-from yolomods.training.recipe import Recipe, make_plan
+from yolomods.training.plan import make_plan
+from yolomods.training.recipe import Recipe
 
 
 def _limited(trainer: Trainer, batches: int) -> int:

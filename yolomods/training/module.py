@@ -1,7 +1,7 @@
 """The training loop, as a Lightning module."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,30 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
 
+from yolomods.allocator import keeping_freed_memory
 from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
-from yolomods.heads import Losses, Targets
+from yolomods.heads import DetectHead, Losses, Targets
+from yolomods.host import send
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
+from yolomods.training.compiling import CompiledForward
 from yolomods.training.data_record import note_division, record_data, require_own_division
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
-from yolomods.training.optimizers import build_optimizers, follow_plan
+from yolomods.training.optimizers import build_optimizer, follow_plan, hidden_kernels
+from yolomods.training.plan import Plan, make_plan
 from yolomods.training.preflight import advise, refuse_trainer_options, require_trainable
 from yolomods.training.randomness import seeded
-from yolomods.training.recipe import Plan, Recipe, make_plan, make_recipe
+from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
+from yolomods.training.start import trained_nodes
 from yolomods.training.validation import ScoringPass
 from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
@@ -43,15 +49,21 @@ class DetectionModule(LightningModule):
 
     Logs `train/loss` by step; `train/box`, `train/cls`, `train/dfl` and `lr` by epoch; and `val/map`, `val/map50`,
     `val/precision`, `val/recall` and `val/f1` for the averaged weights.
+    The recipe is `fast`, or on resuming the checkpoint's. `compile` runs the network through `torch.compile`.
     After `fit`, `model` holds those weights, the class names and the size.
     """
 
     plan: Plan
 
-    def __init__(self, model: Detector, recipe: str | Recipe = "classic", **settings: Any) -> None:
+    def __init__(
+        self, model: Detector, recipe: str | Recipe | None = None, *, compile: bool = False, **settings: Any
+    ) -> None:
         super().__init__()
         self.model = model
-        self.recipe = make_recipe(recipe, **settings)
+        self.recipe = make_recipe(recipe or DEFAULT_RECIPE, **settings)
+        self._named_recipe, self._settings, self._compiles = recipe, settings, compile
+        self._recipe_name = recipe if isinstance(recipe, str) else DEFAULT_RECIPE
+        self._during_fit = ExitStack()
         model.set_loss(box_loss=self.recipe.box_loss, class_loss=self.recipe.class_loss, assigner=self.recipe.assigner)
         self.loss_modules = nn.ModuleList(_modules_in_loss(model))
         self.scores: Scores | None = None
@@ -63,6 +75,7 @@ class DetectionModule(LightningModule):
         self._resumed: Mapping[str, Any] | None = None
         self.resumed_epoch = 0
         self._pending_batches = self._seed = self._stalled_for = 0
+        self._trained_nodes: list[str] = []
         self._watch = FiniteWatch()
 
     @property
@@ -84,7 +97,7 @@ class DetectionModule(LightningModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         self._class_order: list[int] | None = None
         if stage == "fit":
-            require_trainable(self.model, self.trainer)
+            require_trainable(self.model, self.trainer, self._compiles)
         if isinstance(data, DetectionDataModule) and stage == "fit":
             self.model.check_training_size(data.imgsz)
             self.model.adopt_classes(data.num_classes, data.class_names)
@@ -105,6 +118,7 @@ class DetectionModule(LightningModule):
         )
         if not batch_size or self.trainer.num_training_batches == float("inf"):
             raise UserError("The recipe needs one training DataLoader with a batch size and a length.")
+        self._batch_size = batch_size
         self.plan = plan = make_plan(
             self._recipe_in_force(),
             num_classes=self.model.num_classes,
@@ -120,7 +134,16 @@ class DetectionModule(LightningModule):
             f"Optimiser: {plan.optimizer}, rate {plan.lr:.3g}, momentum {plan.momentum:g}, "
             f"weight decay {plan.weight_decay:.3g}, {plan.accumulate} batch(es) a step"
         )
-        return build_optimizers(self, plan)
+        if self._resumed:
+            self._trained_nodes = self._resumed["trained_nodes"]
+        else:
+            self._trained_nodes = trained_nodes(self.model) if plan.trained_lr_ratio != 1 else []
+        if self._trained_nodes:
+            count, ratio = len(self._trained_nodes), plan.trained_lr_ratio
+            rank_zero_info(f"{count} node(s) start from trained weights, and learn at {ratio:g} of that rate")
+        trained = {each for name in self._trained_nodes for each in self.model.nodes[name].parameters()}
+        kernels = hidden_kernels(self.model, self.model.head)
+        return [build_optimizer(self, plan, kernels, trained, self.trainer.precision)]
 
     def _recipe_in_force(self) -> Recipe:
         """A resumed run keeps the optimiser that was chosen for it, whatever its devices and its length are now."""
@@ -151,17 +174,34 @@ class DetectionModule(LightningModule):
         if not self._resumed:
             self.best_map, self.best_epoch, self._stalled_for = -1.0, self.current_epoch, 0
             self._seed = torch.initial_seed()
-        self._resumed = None
+        self._is_fresh, self._resumed = not self._resumed, None
+        if self.device.type == "cpu":
+            self._during_fit.enter_context(keeping_freed_memory())
+        self._compiled = CompiledForward(self.model) if self._compiles else None
 
     def _start_average(self) -> None:
-        self._average = WeightAverage(self.model, self.recipe.average_decay, self.recipe.average_ramp)
+        self._average = WeightAverage(self.model)
         if self._resumed:
             self._average.model.load_state_dict(self._resumed["averaged"])
             self._average.updates = self._resumed["updates"]
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # The assigner needs the labels on the host, and finds them there.
+        return (
+            apply_to_collection(batch, Tensor, send, device)
+            if self.trainer.training
+            else super().transfer_batch_to_device(batch, device, dataloader_idx)
+        )
+
     def training_step(self, batch: Batch, index: int) -> Tensor:
         images, targets, epoch = self._as_input(batch[0]), batch[1], self.current_epoch
-        self.model.imgsz = self.averaged_model.imgsz = max(images.shape[2:])
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        imgsz = data.imgsz if isinstance(data, DetectionDataModule) else max(images.shape[2:])
+        for model in (self.model, self.averaged_model):
+            model.imgsz = imgsz
+            if self._is_fresh and self.recipe.head_priors and isinstance(model.head, DetectHead):
+                model.head.set_priors(imgsz)
+        self._is_fresh = False
         follow_plan(self.trainer.optimizers, self.plan, epoch, index)
         self._pending_batches += 1
         self._watch.begin_batch(epoch, index, targets)
@@ -172,23 +212,31 @@ class DetectionModule(LightningModule):
         )
         with alone, seeded(self.device, self._seed, epoch, index, self.global_rank):
             losses = self._losses(images, targets)
+            total = losses.total + (self.recipe.class_weight - 1) * len(targets) * losses.cls
             # DDP averages the gradients, and the recipe sums them.
-            total = losses.total * self.trainer.world_size
+            total = total * self.trainer.world_size
             # A batch with no objects skips the box loss, and DDP needs a gradient for every parameter.
             self.manual_backward(sum((0 * each.sum() for each in self.loss_modules.parameters()), total))
         if steps:
             self._step(is_last=index + 1 == self.plan.batches_per_epoch)
-        if (index + 1) % BATCHES_PER_LOOK == 0 or index + 1 == self.plan.batches_per_epoch:
+        if looks := (index + 1) % BATCHES_PER_LOOK == 0 or index + 1 == self.plan.batches_per_epoch:
             self._watch.look(together=True)
         parts = {f"train/{name}": value.detach() for name, value in losses._asdict().items() if name != "total"}
         self.log_dict(parts, on_step=False, on_epoch=True, batch_size=len(targets), sync_dist=True)
-        self.log("train/loss", losses.total.detach() / len(targets), prog_bar=True)
-        self.log("lr", self.plan.rate(epoch, index), on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
+        self.log("train/loss", loss := losses.total.detach() / len(targets))
+        # With `prog_bar=True`, Lightning would wait for the value at every step.
+        if looks or loss.is_cpu:
+            self.trainer.progress_bar_metrics["train/loss"] = float(loss)
+        rate = torch.full((), self.plan.rate(epoch, index), device=self.device)
+        self.log("lr", rate, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
         return losses.total.detach()
 
     def _losses(self, images: Tensor, targets: Targets) -> Losses:
         synchronised = isinstance(getattr(self.trainer.strategy, "_layer_sync", None), NoConversion)
-        with batch_statistics(len(targets), synchronised):
+        # An epoch's short last batch and the small early sizes would each be compiled anew.
+        is_usual = len(images) == self._batch_size and max(images.shape[2:]) == self.model.imgsz
+        forward = self._compiled.in_use() if self._compiled and is_usual else nullcontext()
+        with batch_statistics(len(targets), synchronised), forward:
             losses = self.model.compute_losses(images, targets)
         for name, value in losses._asdict().items():
             self._watch.watch(f"the {name} loss", [value])
@@ -203,7 +251,7 @@ class DetectionModule(LightningModule):
         self.zero_grad()
         self._pending_batches = 0
         if self._average:
-            self._average.update(self.model)
+            self._average.update(self.model, self.plan.average_decay, self.plan.average_ramp)
         if is_last:
             # Elsewhere, the next batch's loss shows it.
             self._watch.watch_update("a weight", list(self.model.parameters()))
@@ -225,6 +273,7 @@ class DetectionModule(LightningModule):
         self._watch.look()
 
     def on_train_end(self) -> None:
+        self._during_fit.close()
         if self._average:
             self._average.synchronize()
             self.model.load_state_dict(self._average.model.state_dict())
@@ -237,6 +286,8 @@ class DetectionModule(LightningModule):
             self._resumed = self._average = None
 
     def teardown(self, stage: str) -> None:
+        self._during_fit.close()
+        self._compiled = None
         self._average, self.resumed_epoch, self._watch = None, 0, FiniteWatch()
 
     def on_validation_model_zero_grad(self) -> None:
@@ -298,15 +349,22 @@ class DetectionModule(LightningModule):
             "epochs": self.plan.epochs if hasattr(self, "plan") else None,
             "stalled_for": self._stalled_for,
             "seed": str(self._seed),
+            "recipe": self._recipe_name,
+            "trained_nodes": self._trained_nodes,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
             raise UserError("This checkpoint was not written by yolomods.")
-        if require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint") == 1:
+        version = require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint")
+        if version < 2:
             state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
+        if version < 3:
+            state = {**state, "recipe": "classic", "trained_nodes": []}
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
+            if self._named_recipe is None:
+                self.recipe, self._recipe_name = make_recipe(state["recipe"], **self._settings), state["recipe"]
             note_division(self.trainer, self.model, resumed=True)
             self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
             self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]

@@ -19,7 +19,9 @@ def refuse_trainer_options(trainer: Trainer) -> None:
         )
 
 
-def require_trainable(model: Detector, trainer: Trainer) -> None:
+def require_trainable(model: Detector, trainer: Trainer, compiles: bool) -> None:
+    if compiles and getattr(trainer.strategy, "_layer_sync", None):
+        raise UserError("Synchronised batch norm cannot be compiled. Leave out one of the two.")
     if trainer.precision in ("16-true", "bf16-true"):
         raise UserError("16-bit weights are too coarse to average. Use precision='bf16-mixed' or '16-mixed'.")
     if model.is_fused:

@@ -33,7 +33,7 @@ from yolomods.training.stopping import ending_cleanly
 
 LIGHTNING_PRECISIONS: dict[str, Any] = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
 VARIANT_OPTIONS = (
-    "mods", "backbone", "pretrained", "freeze", "box_loss", "class_loss", "assigner", "augment",
+    "mods", "backbone", "pretrained", "freeze", "box_loss", "class_loss", "assigner", "augment", "start_size",
     "sync_batchnorm", "skip_faulty", "keep_copies",
 )  # fmt: skip
 
@@ -81,7 +81,7 @@ def run_training(
         # For layers that draw random numbers as they train.
         torch.manual_seed(config.seed % 2**32)
 
-        module = DetectionModule(model, recipe)
+        module = DetectionModule(model, recipe, compile=bool(config.compile))
         if trainer.is_global_zero:
             size = sum(parameter.numel() for parameter in model.parameters())
             log.info(f"{model.title}: {size:,} parameters, size {data.imgsz}, {precision} on {device.type}")
@@ -94,7 +94,13 @@ def run_training(
 
         best = load_model(record.folder / "best.safetensors").to(device)
         evaluation = evaluate(best, data.dataset, config.val_split, batch_size=config.batch)
-        training = {**asdict(module.plan), "precision": precision, "seed": config.seed, "devices": trainer.world_size}
+        training = {
+            **asdict(module.plan),
+            "recipe": config.recipe,
+            "precision": precision,
+            "seed": config.seed,
+            "devices": trainer.world_size,
+        }
         training |= {name: getattr(config, name) for name in VARIANT_OPTIONS if getattr(config, name)}
         training |= {"pictures": len(data.dataset.split(config.train_split))}
         training |= {"data_changes": data.changes} if data.changes else {}
@@ -125,6 +131,7 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
         batch_size=config.batch,
         augment=config.augment or (),
         workers=config.workers,
+        cache_gb=config.cache_gb,
         seed=config.seed,
         train_split=config.train_split,
         val_split=config.val_split,

@@ -1,0 +1,59 @@
+"""Speed and accuracy beside Ultralytics, which is installed into an environment of its own. Needs Linux.
+
+    python benchmarks/against_peer.py --data potato/ --confirm bccd/:320 whitefly/:640 --folder bench/
+
+Writes `table.md` and `accuracy_against_time.png` into the folder. A job that is finished there is not repeated, so a
+stopped benchmark goes on, and changed code needs a new folder. Keep the machine quiet meanwhile.
+"""
+
+import argparse
+from pathlib import Path
+
+from comparison.accuracy import CONFIRMING, CONTENDERS, PEER, accuracy_table, plot_accuracy, scored_runs, trained
+from comparison.speed import speed_tables
+from comparison.workbench import Workbench
+
+from yolomods import UserError
+from yolomods.hardware import default_workers, parse_device
+
+IMGSZ = 256
+
+
+def data_and_size(written: str) -> tuple[Path, int]:
+    path, size = written.rsplit(":", 1)
+    return Path(path), int(size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="a data set with train and val splits")
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--parts", nargs="+", choices=("speed", "accuracy"), default=("speed", "accuracy"))
+    parser.add_argument("--confirm", nargs="+", type=data_and_size, default=(), metavar="DATA:SIZE")
+    parser.add_argument("--device", help="cpu or a GPU's number; by default the first GPU, else the CPU")
+    parser.add_argument("--threads", type=int, default=1)
+    options = parser.parse_args()
+    device = parse_device(options.device)
+    # On a CPU, the peer uses no workers whatever it is told.
+    workers = default_workers(device) if device.type == "cuda" else 0
+    bench = Workbench(options.folder.resolve(), str(device), options.threads, workers)
+
+    data, sections = bench.copy_as_yolo(options.data), []
+    confirming = [(path, bench.copy_as_yolo(path), size) for path, size in options.confirm]
+    if "speed" in options.parts:
+        sections += ["## Speed", *speed_tables(bench, data, trained(bench, PEER, data, IMGSZ, 0)["weights"], IMGSZ)]
+    if "accuracy" in options.parts:
+        runs = scored_runs(bench, CONTENDERS, data, IMGSZ)
+        plot_accuracy(bench.folder / "accuracy_against_time.png", runs)
+        sections += [f"## {options.data.name} at {IMGSZ} px", accuracy_table(runs)]
+    for path, copy, size in confirming:
+        sections += [f"## {path.name} at {size} px", accuracy_table(scored_runs(bench, CONFIRMING, copy, size))]
+    (bench.folder / "table.md").write_text(text := "\n\n".join(sections) + "\n")
+    print(text)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        raise SystemExit(str(error)) from None
