@@ -4,6 +4,7 @@ import colorsys
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +14,7 @@ from yolomods.data.augmentation import Movement, Sample, build_augmentations
 from yolomods.data.builtin_augmentations import HSV, Brightness, GaussianNoise
 from yolomods.data.discover import read_dataset
 from yolomods.data.samples import TrainingSamples
-from yolomods.data.warp import warp
+from yolomods.data.warp import Canvas, Tile, warp
 
 SIZE = 128
 
@@ -109,7 +110,7 @@ def test_the_box_filter():
     boxes = {"kept": [9, 9, 12, 12], "thin": [9, 9, 11, 50], "long": [0, 0, 310, 3], "cut": [-91, 0, 9, 50]}
     boxes["cut, but enough"] = [-89, 0, 11, 50]
     sample = Sample(np.zeros((320, 320, 3), np.uint8), np.array(list(boxes.values()), np.float32), np.arange(5))
-    assert warp(sample, np.eye(3), 320).labels.tolist() == [0, 4]
+    assert warp(Canvas(640, [Tile(sample, 160, 160)]), np.eye(3), 320).labels.tolist() == [0, 4]
 
 
 def test_colour_changes_fill_their_stated_ranges():
@@ -194,3 +195,28 @@ def test_an_augmentation_that_breaks_a_sample_is_named(split, own_names, wrong):
     register_augmentation("wrong")(wrong)
     with pytest.raises(UserError, match="'wrong' must return"):
         samples(split, "wrong")[0, 0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_painting_only_what_the_warp_reads_changes_nothing(seed):
+    rng = np.random.default_rng(seed)
+    whole, tiles = np.full((192, 192, 3), 114, np.uint8), []
+    for left, top in rng.integers(-30, 60, (3, 2)).tolist():
+        whole[64 + top : 94 + top, 64 + left : 104 + left] = pixels = rng.integers(255, size=(30, 40, 3), dtype="u1")
+        tiles.append(Tile(Sample(pixels, np.zeros((0, 4), np.float32), np.zeros(0, np.int64)), left, top))
+    movement = np.eye(3)
+    movement[:2] = np.column_stack((rng.uniform(-2, 2, (2, 2)), rng.uniform(-1, 1, 2)))
+    matrix = np.column_stack((movement[:2, :2], 32 * movement[:2, 2] + 15.5 - movement[:2, :2] @ [31.5, 31.5]))
+    expected = cv2.warpAffine(whole[64:128, 64:128].copy(), matrix, (32, 32), borderValue=(114,) * 3)
+    assert np.abs(warp(Canvas(64, tiles), movement, 32).pixels.astype(int) - expected).mean() < 0.5
+
+
+@pytest.mark.parametrize("turn", [-0.9, -0.45, -0.2, -0.01, 0.01, 0.2, 0.45, 0.9])
+def test_the_hue_goes_round(turn):
+    class Fixed:
+        def uniform(self, *_):
+            return np.array([turn, 0, 0])
+
+    hues = np.linspace(0, 1, 200)
+    pixels, expected = (255 * np.array([[colorsys.hsv_to_rgb(hue % 1, 1, 1) for hue in hues + x]]) for x in (0, turn))
+    assert np.abs(HSV(hue=1).apply(pixels.round().astype(np.uint8), Fixed()) - expected).max() < 10

@@ -54,13 +54,12 @@ def loop(job: Job) -> Job:
 
 
 def loader(job: Job) -> Job:
-    import cv2
-
+    """As in a worker, but without the way to another process."""
     from yolomods.training import DetectionDataModule
 
-    cv2.setNumThreads(0)
     data = DetectionDataModule(job["data"], job["imgsz"], job["batch"], workers=0, cache_gb=job.get("cache_gb"))
     batches, starts = data.train_dataloader(), []
+    batches.worker_init_fn(0)
     for epoch in range(job["epochs"]):
         batches.sampler.set_epoch(epoch)
         starts.append(time.perf_counter())

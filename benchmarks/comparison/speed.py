@@ -3,6 +3,8 @@
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 from comparison.workbench import Result, Workbench
 
 PREDICTED_PICTURES, WARM_UP_PICTURES = 60, 10
@@ -46,10 +48,14 @@ def speed_tables(bench: Workbench, data: str, weights: str, trained_size: int) -
     add("Peak memory in training at 640 px, GB", [each[memory] / 1e9 for each in loops], 2, False)
 
     loading = {**common, "imgsz": 640, "epochs": 5, "workers": 0, "threads": 1}
-    peer = per_second(bench.run("peer", "loader", **loading))
-    for title, options in (("", {}), (", with `--cache-gb 0`", {"cache_gb": 0, "epochs": 1})):
-        ours = per_second(bench.run("ours", "loader", **loading | options))
-        add(f"Loader on one core, mosaic at 640 px{title}, pictures per second", [peer, ours, ours], 0, True)
+    peer, ours = (count / np.diff(bench.run(side, "loader", **loading)["starts"]) for side in ("peer", "ours"))
+    uncached = per_second(bench.run("ours", "loader", **loading | {"cache_gb": 0, "epochs": 1}))
+    for case, theirs, rate in (
+        ("after the first epoch", median(peer[1:]), median(ours[1:])),
+        ("in the first epoch", peer[0], ours[0]),
+        ("with no room to cache", median(peer[1:]), uncached),
+    ):
+        add(f"Loader on one core at 640 px, {case}, pictures per second", [theirs, rate, rate], 0, True)
 
     pictures = list(map(str, sorted(Path(data, "val/images").iterdir())[:PREDICTED_PICTURES]))
     predictions = both("predict", weights=weights, pictures=pictures, imgsz=640)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from yolomods.boxes import PAD_VALUE
 from yolomods.data.augmentation import Augmentation, Matrix, Movement, Recolouring, Sample, bounded
 from yolomods.data.images import Pixels
+from yolomods.data.warp import Canvas, Tile
 from yolomods.registry import register_augmentation
 
 
@@ -19,18 +19,13 @@ from yolomods.registry import register_augmentation
 class Mosaic(Augmentation):
     """Four pictures meet at a random point on a canvas of twice the size."""
 
-    def compose(self, first: Sample, draw: Callable[[], Sample], size: int, rng: Generator) -> Sample:
-        canvas = np.full((2 * size, 2 * size, 3), PAD_VALUE, np.uint8)
+    def compose(self, first: Sample, draw: Callable[[], Sample], size: int, rng: Generator) -> Canvas:
         x, y = rng.integers(size // 2, 3 * size // 2, 2, endpoint=True).tolist()
-        tiles = [first, draw(), draw(), draw()]
-        boxes = []
-        for corner, tile in enumerate(tiles):
-            height, width = tile.pixels.shape[:2]
-            left, top = (x if corner % 2 else x - width), (y if corner // 2 else y - height)
-            x1, y1, x2, y2 = max(left, 0), max(top, 0), min(left + width, 2 * size), min(top + height, 2 * size)
-            canvas[y1:y2, x1:x2] = tile.pixels[y1 - top : y2 - top, x1 - left : x2 - left]
-            boxes.append((tile.boxes + np.array([left, top] * 2, np.float32)).clip(0, 2 * size))
-        return Sample(canvas, np.concatenate(boxes), np.concatenate([tile.labels for tile in tiles]))
+        tiles = []
+        for corner, sample in enumerate([first, draw(), draw(), draw()]):
+            height, width = sample.pixels.shape[:2]
+            tiles.append(Tile(sample, x if corner % 2 else x - width, y if corner // 2 else y - height))
+        return Canvas(2 * size, tiles)
 
 
 @register_augmentation("mixup")
@@ -124,12 +119,14 @@ class HSV(Recolouring):
 
     def apply(self, pixels: Pixels, rng: Generator) -> Pixels:
         hue, saturation, value = rng.uniform(-1, 1, 3) * (self.hue, self.saturation, self.value)
-        levels = np.arange(256)
-        # OpenCV's hue runs from 0 to 179.
-        tables = ((levels + round(hue * 180)) % 180, levels * (1 + saturation), levels * (1 + value))
-        table = _to_bytes(np.stack(tables, 1)[None])
-        changed = cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), table)
-        return np.asarray(cv2.cvtColor(changed, cv2.COLOR_HSV2RGB), np.uint8)
+        # OpenCV's hue runs from 0 to 179, and wraps above. Read as BGR it runs backwards, so a shift need only add.
+        shift = (round(hue * 180) + 90) % 180 - 90
+        there, back = (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR) if shift < 0 else (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
+        hsv, shift = cv2.cvtColor(pixels, there), abs(shift)
+        if 179 + shift > 255:
+            hsv[..., 0], shift = (hsv[..., 0].astype(int) + shift) % 180, 0
+        change = np.array([[1, 0, 0, shift], [0, 1 + saturation, 0, 0], [0, 0, 1 + value, 0]])
+        return np.asarray(cv2.cvtColor(cv2.transform(hsv, change), back, dst=hsv), np.uint8)
 
 
 @register_augmentation("brightness")

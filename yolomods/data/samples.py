@@ -15,7 +15,7 @@ from yolomods.data.builtin_augmentations import Mosaic
 from yolomods.data.dataset import Split
 from yolomods.data.images import Pixels, as_batch, padded, read_resized
 from yolomods.data.picture_cache import PictureCache
-from yolomods.data.warp import shrunk, warp
+from yolomods.data.warp import Canvas, Tile, shrunk, warp
 
 Item = tuple[Pixels, dict[str, Any]]
 Batch = tuple[Tensor, list[dict[str, Any]]]
@@ -90,17 +90,15 @@ class TrainingSamples(Dataset[Item]):
         sample, place = self._resized(index)
         mosaic = next((each for each in chosen if isinstance(each, Mosaic)), None)
         if mosaic and epoch < self.mosaic_until:
-            sample = mosaic.compose(sample, lambda: self._resized(int(rng.integers(len(self))))[0], self.imgsz, rng)
+            canvas = mosaic.compose(sample, lambda: self._resized(int(rng.integers(len(self))))[0], self.imgsz, rng)
         else:
-            offset = np.array([place.left, place.top] * 2, np.float32)
-            square = padded(sample.pixels, place, self.imgsz, self.imgsz)
-            sample = Sample(square, sample.boxes + offset, sample.labels)
+            canvas = Canvas(self.imgsz, [Tile(sample, place.left, place.top)])
 
         movement = np.eye(3)
         for each in chosen:
             if isinstance(each, Movement):
                 movement = each.matrix(rng) @ movement
-        return warp(sample, movement, self.imgsz)
+        return warp(canvas, movement, self.imgsz)
 
     def _resized(self, index: int) -> tuple[Sample, Letterbox]:
         pixels, place = self._cache[index]

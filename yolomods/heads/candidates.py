@@ -15,7 +15,7 @@ def anchors_inside(boxes: NDArray[Any], anchors: NDArray[Any]) -> tuple[Indices,
     places = row_of * len(xs) + column_of
     order = places.argsort(kind="stable")
     places = places[order]
-    left, top, right, bottom = boxes.T
+    left, top, right, bottom = (boxes[:, side] for side in range(4))
     box, row = spans(ys.searchsorted(top, "right"), ys.searchsorted(bottom))
     first, end = (row * len(xs) + column[box] for column in (xs.searchsorted(left, "right"), xs.searchsorted(right)))
     run, place = spans(places.searchsorted(first), places.searchsorted(end))

@@ -103,8 +103,9 @@ class Network(nn.Module):
         for name in wanted:
             if name not in known:
                 raise unknown_name("feature", name, known)
-        head, found, maps = self.graph[-1], {}, {}
-        outputs = self._outputs(images)
+        found: dict[str, Any] = {}
+        maps: dict[str, Tensor] = {}
+        head, outputs = self.graph[-1], self._outputs(images)
         while found.keys() != set(wanted):
             name, output = next(outputs, None) or (head.name, run_head(head, self.head, self._inputs(head, maps)))
             if name in head.inputs:

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
+from yolomods.allocator import keep_medium_blocks
 from yolomods.data.augmentation import build_augmentations
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.discover import read_dataset
@@ -255,3 +256,4 @@ def _start_worker(worker: int) -> None:
     # A full collection would touch, and so copy, every object that is shared with the parent.
     gc.freeze()
     cv2.setNumThreads(0)
+    keep_medium_blocks()

@@ -11,9 +11,9 @@ from lightning import Callback, LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils._pytree import tree_map_only
 
 from yolomods.allocator import keeping_freed_memory
 from yolomods.errors import UserError
@@ -24,6 +24,7 @@ from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
+from yolomods.training.checkpoint_state import read_state, write_state
 from yolomods.training.compiling import CompiledForward
 from yolomods.training.data_record import note_division, record_data, require_own_division
 from yolomods.training.datamodule import DetectionDataModule
@@ -36,9 +37,7 @@ from yolomods.training.randomness import seeded
 from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
 from yolomods.training.start import trained_nodes
 from yolomods.training.validation import ScoringPass
-from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
-CHECKPOINT_KEY = "yolomods"
 CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
 
 Batch = tuple[Tensor | Sequence[Tensor], Targets]
@@ -49,8 +48,8 @@ class DetectionModule(LightningModule):
 
     Logs `train/loss` by step; `train/box`, `train/cls`, `train/dfl` and `lr` by epoch; and `val/map`, `val/map50`,
     `val/precision`, `val/recall` and `val/f1` for the averaged weights.
-    The recipe is `fast`, or on resuming the checkpoint's. `compile` runs the network through `torch.compile`.
     After `fit`, `model` holds those weights, the class names and the size.
+    The recipe is `fast`, or on resuming the checkpoint's. `compile` runs the network through `torch.compile`.
     """
 
     plan: Plan
@@ -68,7 +67,7 @@ class DetectionModule(LightningModule):
         self.loss_modules = nn.ModuleList(_modules_in_loss(model))
         self.scores: Scores | None = None
         self.best_map, self.best_epoch, self.is_best = -1.0, 0, False
-        # The accumulation changes during warm-up, and a recipe may have several optimisers.
+        # The accumulation changes during warm-up.
         self.automatic_optimization = False
         # Not a submodule: DDP would copy its buffers at every step, and `train()` would reach it.
         self._average: WeightAverage[Detector] | None = None
@@ -186,12 +185,10 @@ class DetectionModule(LightningModule):
             self._average.updates = self._resumed["updates"]
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        # The assigner needs the labels on the host, and finds them there.
-        return (
-            apply_to_collection(batch, Tensor, send, device)
-            if self.trainer.training
-            else super().transfer_batch_to_device(batch, device, dataloader_idx)
-        )
+        if self.trainer.training and device.type != "cpu":
+            # The assigner needs the labels on the host, where this keeps them too.
+            batch = tree_map_only(Tensor, lambda each: send(each, device), batch)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         images, targets, epoch = self._as_input(batch[0]), batch[1], self.current_epoch
@@ -339,28 +336,22 @@ class DetectionModule(LightningModule):
         self._watch.look()
         for model in (self.model, self.averaged_model):
             model.require_finite("No checkpoint was written")
-        checkpoint[CHECKPOINT_KEY] = {
-            "format_version": CHECKPOINT_VERSION,
-            "averaged": self.averaged_model.state_dict(),
-            "updates": self._average.updates if self._average else 0,
-            "chosen": {name: getattr(self.plan, name) for name in CHOSEN_SETTINGS} if hasattr(self, "plan") else {},
-            "best_map": self.best_map,
-            "best_epoch": self.best_epoch,
-            "epochs": self.plan.epochs if hasattr(self, "plan") else None,
-            "stalled_for": self._stalled_for,
-            "seed": str(self._seed),
-            "recipe": self._recipe_name,
-            "trained_nodes": self._trained_nodes,
-        }
+        write_state(
+            checkpoint,
+            averaged=self.averaged_model.state_dict(),
+            updates=self._average.updates if self._average else 0,
+            chosen={name: getattr(self.plan, name) for name in CHOSEN_SETTINGS} if hasattr(self, "plan") else {},
+            best_map=self.best_map,
+            best_epoch=self.best_epoch,
+            epochs=self.plan.epochs if hasattr(self, "plan") else None,
+            stalled_for=self._stalled_for,
+            seed=str(self._seed),
+            recipe=self._recipe_name,
+            trained_nodes=self._trained_nodes,
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
-            raise UserError("This checkpoint was not written by yolomods.")
-        version = require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint")
-        if version < 2:
-            state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
-        if version < 3:
-            state = {**state, "recipe": "classic", "trained_nodes": []}
+        state = read_state(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
             if self._named_recipe is None:

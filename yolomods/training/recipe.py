@@ -39,7 +39,7 @@ class Recipe:
     assigner: str | None = None
     warmup_share: float | None = None
     hold: float | None = None
-    average_share: float = 0.05
+    average_share: float = 0.01
     close_share: float = 1 / 3
     adam_lr_ratio: float = 0.5
     trained_lr_ratio: float = 1.0

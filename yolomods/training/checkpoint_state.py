@@ -1,0 +1,26 @@
+"""Our own part of a resume checkpoint, whichever release wrote it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from yolomods.errors import UserError
+from yolomods.version import CHECKPOINT_VERSION, require_known_version
+
+CHECKPOINT_KEY = "yolomods"
+
+
+def write_state(checkpoint: dict[str, Any], **state: Any) -> None:
+    checkpoint[CHECKPOINT_KEY] = {"format_version": CHECKPOINT_VERSION, **state}
+
+
+def read_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
+        raise UserError("This checkpoint was not written by yolomods.")
+    version = require_known_version(state.get("format_version"), CHECKPOINT_VERSION, "This checkpoint")
+    if version < 2:
+        state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
+    if version < 3:
+        state = {**state, "recipe": "classic", "trained_nodes": []}
+    return state
