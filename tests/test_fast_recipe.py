@@ -74,11 +74,11 @@ def test_the_rate_rises_holds_and_falls_batch_by_batch():
 
 
 def test_what_scales_with_the_run_and_what_a_user_names():
-    short, long = plan(epochs=35), plan(epochs=3500)
-    assert (short.weight_decay, long.weight_decay) == pytest.approx((0.2, 0.02))
-    assert (short.average_decay, long.average_decay) == pytest.approx((1 - 1 / 14, 1 - 1 / 1400))
+    short, long = plan(epochs=35), plan(epochs=25_000)
+    assert (short.weight_decay, long.weight_decay) == pytest.approx((0.1, 0.01))
+    assert (short.average_decay, long.average_decay) == pytest.approx((1 - 1 / 14, 1 - 1 / 10_000))
     assert long.warmup_batches == 3 * 40
-    assert [mosaic_epochs(make_recipe(), epochs) for epochs in (3, 30, 300)] == [2, 20, 200]
+    assert [mosaic_epochs(make_recipe(), epochs) for epochs in (3, 30, 300)] == [2, 24, 240]
     named = plan(weight_decay=0.3, warmup_epochs=5, average_decay=0.5, lr=0.2)
     assert (named.weight_decay, named.warmup_batches, named.average_decay, named.lr) == (0.3, 200, 0.5, 0.2)
     assert mosaic_epochs(make_recipe(close_mosaic=0), 30) == 30

@@ -2,7 +2,7 @@
 
 from yolomods.errors import UserError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 WEIGHTS_VERSION = 1
 CHECKPOINT_VERSION = 3

@@ -89,10 +89,10 @@ def train(
         optimizer: muon, sgd or adamw. Default: muon; in classic, sgd if --lr is given or the run is long, else adamw.
         lr: The learning rate. Default: 0.01, or for adamw 0.01 / (4 + classes).
         momentum: Default: 0.9, or for sgd 0.937.
-        weight_decay: Default: for muon 0.2, and less in a long run; else 0.0005 for 64 pictures a step.
+        weight_decay: Default: for muon 0.1, and less in a long run; else 0.0005 for 64 pictures a step.
         accumulate: Batches summed for one step. Default: 1; in classic, enough for 64 pictures.
         warmup_epochs: Default: a thirtieth of the run, up to 3; in classic, 3.
-        close_mosaic: The last epochs that go without mosaic. Default: a third of the run; in classic, 10.
+        close_mosaic: The last epochs that go without mosaic. Default: a fifth of the run; in classic, 10.
         start_size: Begin with pictures of this part of --imgsz, and let them grow, which saves time. Default: 1.
         patience: Stop after this many epochs without a better mAP; 0 never stops. Default: 100.
         box_loss: ciou, diou, giou, iou or one of your own. Default: ciou.

@@ -40,7 +40,7 @@ class Recipe:
     warmup_share: float | None = None
     hold: float | None = None
     average_share: float = 0.01
-    close_share: float = 1 / 3
+    close_share: float = 0.2
     adam_lr_ratio: float = 0.5
     trained_lr_ratio: float = 1.0
     class_weight: float = 1.0
@@ -69,6 +69,7 @@ RECIPES = {
         hold=0.4,
         average_decay=None,
         average_ramp=None,
+        augment=("mosaic", "affine(scale=0.3)", "hsv(saturation=0.4, value=0.3)", "hflip"),
         close_mosaic=None,
         trained_lr_ratio=0.25,
         class_weight=2.0,
