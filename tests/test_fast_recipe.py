@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import calibrated, quiet_trainer, same_weights, tiny_model
@@ -67,7 +68,7 @@ def test_muon_takes_the_hidden_kernels():
 
 
 def test_the_rate_rises_holds_and_falls_batch_by_batch():
-    chosen = plan()
+    chosen = plan(lr=0.01)
     rates = [chosen.rate(*place) for place in [(0, 0), (0, 20), (1, 0), (12, 0), (21, 0), (29, 20)]]
     assert rates == pytest.approx([0, 0.005, 0.01, 0.01, 0.00505, 0.0001 + 0.0099 / 36])
     assert (chosen.optimizer, chosen.accumulate, chosen.steps()) == ("muon", 1, 1200)
@@ -113,7 +114,10 @@ def test_priors_expect_five_objects_and_spare_what_has_learnt():
 
 def test_trained_nodes_learn_more_slowly_also_after_resuming(shapes):
     calibrated(tiny_model()).save("old.safetensors")
-    assert trained_nodes(tiny_model()) == []
+    seasoned = calibrated(tiny_model())
+    assert trained_nodes(seasoned) == []
+    seasoned.nodes["p3"].norm.num_batches_tracked += 1000
+    assert trained_nodes(seasoned) == ["p3"]
 
     def fit(**options):
         model = build_model(weights="old.safetensors", mods=["p4=gsconv"], seed=0)
@@ -149,3 +153,17 @@ def test_a_shared_layer_is_averaged_once():
     nn.init.ones_(live[0].weight)
     average.update(live, decay=0.5, ramp=1e-3)
     assert average.model[0].weight.item() == 0.5
+
+
+@pytest.mark.parametrize("name", ["fast", "classic"])
+def test_resuming_takes_the_checkpoint_s_recipe_unless_one_is_named(shapes, name):
+    def fit(epochs, recipe=None, **options):
+        module, data = DetectionModule(tiny_model(), recipe), DetectionDataModule(shapes, 64, workers=0)
+        trainer = quiet_trainer(max_epochs=epochs, limit_val_batches=0, callbacks=[ModelCheckpoint(".", "{epoch}")])
+        trainer.fit(module, datamodule=data, weights_only=True, **options)
+        return module.recipe
+
+    own = make_recipe(name, class_weight=np.float64(3))
+    fit(1, own)
+    assert fit(1, ckpt_path="epoch=0.ckpt") == own
+    assert fit(1, name, ckpt_path="epoch=0.ckpt") == make_recipe(name)

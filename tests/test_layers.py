@@ -165,3 +165,9 @@ def test_sac_starts_as_its_plain_convolution_and_survives_a_constant_kernel():
 def test_impossible_layers_are_refused(build, message):
     with pytest.raises(UserError, match=message):
         build()
+
+
+def test_ema_takes_large_values_in_float16():
+    layer, x = L.EMA(32), 100 * torch.randn(1, 32, 8, 8, generator=torch.Generator().manual_seed(0))
+    expected = layer(x)
+    assert (layer.half()(x.half()) - expected).abs().max() < 5

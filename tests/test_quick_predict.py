@@ -75,6 +75,9 @@ CHANGES = {
     "attribute": lambda model: setattr(model.nodes["p3"].norm, "eps", 0.5),
     "module": lambda model: setattr(model.nodes["p3"], "activation", nn.Tanh()),
     "tower": lambda model: setattr(model.head.box_towers[0][1], "activation", nn.Tanh()),
+    "other norm": lambda model: setattr(model.nodes["p3"], "norm", nn.GroupNorm(2, 16).double()),
+    "no norm": lambda model: setattr(model.head.box_towers[0][0], "norm", nn.Identity()),
+    "parametrised": lambda model: nn.utils.parametrizations.spectral_norm(model.nodes["p3"].conv),
     "hook": lambda model: model.nodes["p3"].conv.register_forward_hook(lambda _, x, y: y + 1),
     "forward": lambda model: setattr(model.nodes["p3"].norm, "forward", torch.tanh),
 }
@@ -86,6 +89,13 @@ def test_no_change_is_missed(model, change):
     CHANGES[change](model)
     torch.testing.assert_close(after := predicted(model), plainly(model))
     assert not torch.equal(before["boxes"], after["boxes"])
+
+
+def test_a_layer_that_cannot_be_folded_runs_as_it_is():
+    tiny_model().save("tiny.safetensors")
+    model = build_model(weights="tiny.safetensors", mods=["p3=dynamic-conv"])
+    model.nodes["p3"].norm = nn.GroupNorm(2, 16)
+    torch.testing.assert_close(predicted(model := calibrated(model).double()), plainly(model))
 
 
 def test_a_user_s_layer_runs_itself(model):

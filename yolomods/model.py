@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextlib import suppress as suppress_errors
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -151,7 +152,9 @@ class Detector(Network):
             # The caller has chosen, by converting the weights.
             precision = "float32"
         if is_predictable(self):
-            return Folded.of(self, precision).detect
+            # A layer that has been edited may no longer have what its folding needs.
+            with suppress_errors(AttributeError, KeyError, TypeError, RuntimeError):
+                return Folded.of(self, precision).detect
         return autocast(precision, weight.device)(self.detect)
 
     def fused(self) -> "Detector":

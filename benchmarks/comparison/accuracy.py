@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from comparison.workbench import Result, Workbench
 
 EPOCHS = 30
-SHORT_RUN = {"epochs": 11, "start_size": 0.5}
+SHORT_RUN = {"epochs": 9, "start_size": 0.5}
 
 
 class Contender(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from yolomods import build_model, load_model
-from yolomods.allocator import keeping_freed_memory
+from yolomods.allocator import keep_freed_memory
 from yolomods.data.discover import read_dataset
 from yolomods.hardware import PRECISIONS, autocast, parse_device, parse_precision
 from yolomods.heads import HeadOutput, make_anchors
@@ -49,7 +49,7 @@ def loop(job: Job) -> Job:
 
     RunRecord.on_train_epoch_start = note
     with suppress(Done):
-        train({**job, "epochs": job["epochs"] + 1, "close_mosaic": 0})
+        train({**job, "epochs": job["epochs"] + 1, "close_mosaic": 0, "keep_copies": True})
     return {"starts": starts, "gpu_bytes": torch.cuda.max_memory_allocated()}
 
 
@@ -57,7 +57,9 @@ def loader(job: Job) -> Job:
     """As in a worker, but without the way to another process."""
     from yolomods.training import DetectionDataModule
 
-    data = DetectionDataModule(job["data"], job["imgsz"], job["batch"], workers=0, cache_gb=job.get("cache_gb"))
+    data = DetectionDataModule(
+        job["data"], job["imgsz"], job["batch"], workers=0, cache_gb=job.get("cache_gb"), keep_copies=True
+    )
     batches, starts = data.train_dataloader(), []
     batches.worker_init_fn(0)
     for epoch in range(job["epochs"]):
@@ -111,7 +113,8 @@ def crowd(job: Job) -> Job:
     extra = _peak_bytes(device) - before
 
     images = torch.rand(8, 3, 640, 640, device=device).to(memory_format=torch.channels_last)
-    with autocast(precision, device), keeping_freed_memory():
+    keep_freed_memory()
+    with autocast(precision, device):
         raw = model(images)
         times = _medians({"forward": partial(model, images), "loss": partial(model.loss, raw, targets)}, 5, device)
     return {**times, "extra_bytes": extra}

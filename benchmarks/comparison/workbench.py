@@ -65,7 +65,10 @@ class Workbench:
     def copy_as_yolo(self, source: Path) -> str:
         """The data for both sides. The peer reads only YOLO text, and writes into the folders that it reads."""
         copy = self.folder / "data" / source.resolve().name
-        if (copy / "data.yaml").exists():
+        origin = copy / "origin"
+        if origin.exists() and origin.read_text() != str(source.resolve()):
+            raise SystemExit(f"{copy} is a copy of {origin.read_text()}. Give data sets with different names.")
+        if origin.exists():
             return str(copy)
         dataset = read_dataset(source)
         for name in ("train", "val"):
@@ -83,11 +86,13 @@ class Workbench:
                 np.savetxt(copy / name / "labels" / f"{stem}.txt", rows, ["%d", *["%.8f"] * 4])
         description = {"train": "train/images", "val": "val/images", "names": dataset.label_names}
         (copy / "data.yaml").write_text(yaml.safe_dump(description))
+        origin.write_text(str(source.resolve()))
         return str(copy)
 
     def _measure(self, command: list[Any], out: Path) -> Result:
         # An empty cache, so that every run pays for its own look at the data.
-        settings = {"OMP_NUM_THREADS": str(self.threads), "YOLOMODS_CACHE": str(out / "cache")}
+        settings = {"YOLOMODS_CACHE": str(out / "cache")}
+        settings |= dict.fromkeys(("OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(self.threads))
         with (out / "log.txt").open("w") as log:
             began = time.perf_counter()
             process = subprocess.Popen(command, stdout=log, stderr=log, cwd=out, env=os.environ | settings)

@@ -87,7 +87,7 @@ def train(
         allow_changed_data: Resume although the pictures or labels have changed.
         recipe: fast or classic: the settings that the options below change. Default: fast.
         optimizer: muon, sgd or adamw. Default: muon; in classic, sgd if --lr is given or the run is long, else adamw.
-        lr: The learning rate. Default: 0.01, or for adamw 0.01 / (4 + classes).
+        lr: The learning rate. Default: 0.017 for muon, 0.01 for sgd, 0.01 / (4 + classes) for adamw.
         momentum: Default: 0.9, or for sgd 0.937.
         weight_decay: Default: for muon 0.1, and less in a long run; else 0.0005 for 64 pictures a step.
         accumulate: Batches summed for one step. Default: 1; in classic, enough for 64 pictures.

@@ -69,7 +69,7 @@ class TaskAlignedAssigner:
         # One entry for each pair of a box and an anchor inside it, ordered by box and then by anchor.
         slot, slots = true_images[box] * len(anchors) + anchor, len(scores) * len(anchors)
         overlap = complete_iou(_rows(true_boxes, box), _rows(boxes.flatten(0, 1), slot)).clamp(min=0)
-        alignment = scores.take(slot * scores.shape[2] + true_labels[box]) ** self.alpha * overlap**self.beta
+        alignment = scores.flatten(0, 1)[slot, true_labels[box]] ** self.alpha * overlap**self.beta
         by_alignment = alignment.argsort(descending=True, stable=True)
         taken = by_alignment[box[by_alignment].argsort(stable=True)[best_places]]
 

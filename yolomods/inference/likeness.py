@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
+from torch.nn.utils.parametrize import is_parametrized
 
 KNOWN_PACKAGES = ("yolomods.", "torch.nn.", "torchvision.", "timm.")
 
@@ -18,7 +19,7 @@ def is_predictable(model: nn.Module) -> bool:
         return False
     return all(
         type(each).__module__.startswith(KNOWN_PACKAGES)
-        and not (each._forward_hooks or each._forward_pre_hooks or each._compiled_call_impl)
+        and not (each._forward_hooks or each._forward_pre_hooks or each._compiled_call_impl or is_parametrized(each))
         and vars(each).keys().isdisjoint(("forward", "detect", "decode"))
         for each in model.modules()
     )

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from yolomods.layers.activations import build_activation
-from yolomods.layers.folding import fold_norm
+from yolomods.layers.folding import can_fold, fold_norm
 from yolomods.layers.parts import batch_norm
 from yolomods.registry import register_layer
 
@@ -35,5 +35,6 @@ class Conv(nn.Module):
         return self.activation(self.norm(self.conv(x)))
 
     def fold(self) -> None:
-        fold_norm(self.conv, self.norm)
-        self.norm = nn.Identity()
+        if can_fold(self.conv, self.norm):
+            fold_norm(self.conv, self.norm)
+            self.norm = nn.Identity()

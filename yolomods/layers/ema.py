@@ -34,7 +34,9 @@ class EMA(nn.Module):
         gated = x * rows * columns
         centred = gated - spatial_mean(gated)
         scale, shift = (each.repeat(self.groups).view(1, -1, 1, 1) for each in (self.norm.weight, self.norm.bias))
-        scale = scale * torch.rsqrt(spatial_mean(centred.square()) + self.norm.eps)
+        # The square of 256 overflows float16.
+        squares = (centred.float() if centred.dtype == torch.float16 else centred).square()
+        scale = scale * torch.rsqrt(spatial_mean(squares) + self.norm.eps)
         v = self._in_each_group(self.local, x)
         # u = centred * scale + shift, so its mean is the shift.
         of_v, of_u = self._softmax(shift), self._softmax(spatial_mean(v))

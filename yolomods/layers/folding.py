@@ -32,6 +32,12 @@ def norm_as_affine(norm: Any) -> tuple[Tensor, Tensor]:
     return scale, norm.bias - scale * norm.running_mean
 
 
+def can_fold(conv: nn.Module, norm: nn.Module) -> bool:
+    """Not where a user has put another kind of norm or convolution in the place of ours."""
+    is_batch_norm = type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm)
+    return type(conv) is nn.Conv2d and is_batch_norm and bool(norm.affine and norm.track_running_stats)
+
+
 def fold_norm(conv: nn.Conv2d, norm: nn.Module) -> None:
     """Make a convolution do the work of the batch norm that follows it."""
     scale, shift = norm_as_affine(norm)

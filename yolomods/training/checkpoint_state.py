@@ -1,11 +1,14 @@
 """Our own part of a resume checkpoint, whichever release wrote it."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from yolomods.errors import UserError
+from yolomods.training.recipe import RECIPES, Recipe
 from yolomods.version import CHECKPOINT_VERSION, require_known_version
 
 CHECKPOINT_KEY = "yolomods"
@@ -15,6 +18,12 @@ def write_state(checkpoint: dict[str, Any], **state: Any) -> None:
     checkpoint[CHECKPOINT_KEY] = {"format_version": CHECKPOINT_VERSION, **state}
 
 
+def recipe_state(recipe: Recipe) -> dict[str, Any]:
+    """As plain values, which are all that a checkpoint may hold. The loss's parts are the script's own to name."""
+    settings = {name: each.item() if isinstance(each, np.generic) else each for name, each in asdict(recipe).items()}
+    return {name: each for name, each in settings.items() if name not in ("box_loss", "class_loss", "assigner")}
+
+
 def read_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(state := checkpoint.get(CHECKPOINT_KEY), dict):
         raise UserError("This checkpoint was not written by yolomods.")
@@ -22,5 +31,5 @@ def read_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if version < 2:
         state = {**state, "epochs": None, "stalled_for": 0, "seed": torch.initial_seed()}
     if version < 3:
-        state = {**state, "recipe": "classic", "trained_nodes": []}
+        state = {**state, "recipe": recipe_state(RECIPES["classic"]), "trained_nodes": []}
     return state

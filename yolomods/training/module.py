@@ -1,7 +1,7 @@
 """The training loop, as a Lightning module."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_map_only
 
-from yolomods.allocator import keeping_freed_memory
 from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
 from yolomods.heads import DetectHead, Losses, Targets
@@ -24,12 +23,13 @@ from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
-from yolomods.training.checkpoint_state import read_state, write_state
+from yolomods.training.checkpoint_state import read_state, recipe_state, write_state
 from yolomods.training.compiling import CompiledForward
 from yolomods.training.data_record import note_division, record_data, require_own_division
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
+from yolomods.training.memory import KeepFreedMemory
 from yolomods.training.optimizers import build_optimizer, follow_plan, hidden_kernels
 from yolomods.training.plan import Plan, make_plan
 from yolomods.training.preflight import advise, refuse_trainer_options, require_trainable
@@ -60,9 +60,7 @@ class DetectionModule(LightningModule):
         super().__init__()
         self.model = model
         self.recipe = make_recipe(recipe or DEFAULT_RECIPE, **settings)
-        self._named_recipe, self._settings, self._compiles = recipe, settings, compile
-        self._recipe_name = recipe if isinstance(recipe, str) else DEFAULT_RECIPE
-        self._during_fit = ExitStack()
+        self._names_recipe, self._settings, self._compiles = recipe is not None, settings, compile
         model.set_loss(box_loss=self.recipe.box_loss, class_loss=self.recipe.class_loss, assigner=self.recipe.assigner)
         self.loss_modules = nn.ModuleList(_modules_in_loss(model))
         self.scores: Scores | None = None
@@ -90,7 +88,8 @@ class DetectionModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         # The only hook that runs before Lightning refuses clipping and accumulation with a message of its own.
         refuse_trainer_options(self.trainer)
-        return []
+        is_there = any(isinstance(each, KeepFreedMemory) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if is_there else [KeepFreedMemory()]
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -136,7 +135,8 @@ class DetectionModule(LightningModule):
         if self._resumed:
             self._trained_nodes = self._resumed["trained_nodes"]
         else:
-            self._trained_nodes = trained_nodes(self.model) if plan.trained_lr_ratio != 1 else []
+            found = trained_nodes(self.model) if plan.trained_lr_ratio != 1 else []
+            self._trained_nodes = self.trainer.strategy.broadcast(found)
         if self._trained_nodes:
             count, ratio = len(self._trained_nodes), plan.trained_lr_ratio
             rank_zero_info(f"{count} node(s) start from trained weights, and learn at {ratio:g} of that rate")
@@ -174,8 +174,6 @@ class DetectionModule(LightningModule):
             self.best_map, self.best_epoch, self._stalled_for = -1.0, self.current_epoch, 0
             self._seed = torch.initial_seed()
         self._is_fresh, self._resumed = not self._resumed, None
-        if self.device.type == "cpu":
-            self._during_fit.enter_context(keeping_freed_memory())
         self._compiled = CompiledForward(self.model) if self._compiles else None
 
     def _start_average(self) -> None:
@@ -194,10 +192,9 @@ class DetectionModule(LightningModule):
         images, targets, epoch = self._as_input(batch[0]), batch[1], self.current_epoch
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         imgsz = data.imgsz if isinstance(data, DetectionDataModule) else max(images.shape[2:])
-        for model in (self.model, self.averaged_model):
-            model.imgsz = imgsz
-            if self._is_fresh and self.recipe.head_priors and isinstance(model.head, DetectHead):
-                model.head.set_priors(imgsz)
+        self.model.imgsz = self.averaged_model.imgsz = imgsz
+        if self._is_fresh and self.recipe.head_priors and isinstance(self.model.head, DetectHead):
+            self.model.head.set_priors(imgsz)
         self._is_fresh = False
         follow_plan(self.trainer.optimizers, self.plan, epoch, index)
         self._pending_batches += 1
@@ -270,7 +267,6 @@ class DetectionModule(LightningModule):
         self._watch.look()
 
     def on_train_end(self) -> None:
-        self._during_fit.close()
         if self._average:
             self._average.synchronize()
             self.model.load_state_dict(self._average.model.state_dict())
@@ -283,7 +279,6 @@ class DetectionModule(LightningModule):
             self._resumed = self._average = None
 
     def teardown(self, stage: str) -> None:
-        self._during_fit.close()
         self._compiled = None
         self._average, self.resumed_epoch, self._watch = None, 0, FiniteWatch()
 
@@ -346,7 +341,7 @@ class DetectionModule(LightningModule):
             epochs=self.plan.epochs if hasattr(self, "plan") else None,
             stalled_for=self._stalled_for,
             seed=str(self._seed),
-            recipe=self._recipe_name,
+            recipe=recipe_state(self.recipe),
             trained_nodes=self._trained_nodes,
         )
 
@@ -354,8 +349,8 @@ class DetectionModule(LightningModule):
         state = read_state(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resumed = state
-            if self._named_recipe is None:
-                self.recipe, self._recipe_name = make_recipe(state["recipe"], **self._settings), state["recipe"]
+            if not self._names_recipe:
+                self.recipe = make_recipe(Recipe(**state["recipe"]), **self._settings)
             note_division(self.trainer, self.model, resumed=True)
             self.resumed_epoch = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
             self.best_map, self.best_epoch = state["best_map"], state["best_epoch"]

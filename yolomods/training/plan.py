@@ -10,7 +10,7 @@ NOMINAL_BATCH = 64
 SHORT_RUN_STEPS = 10_000
 MOST_WARMUP_EPOCHS = 3
 # Muon's decay suits a run of this many steps. A longer one needs less.
-MUON_LR, MUON_DECAY, MUON_STEPS = 0.01, 0.1, 10_000
+MUON_LR, MUON_DECAY, MUON_STEPS = 0.017, 0.1, 10_000
 GROWING_SHARE = 0.6
 
 

@@ -6,15 +6,20 @@ from torch.nn.modules.batchnorm import _NormBase
 from yolomods.layers import TimmBackbone
 from yolomods.model import Detector
 
+# A few passes, such as a check of the shapes, teach nothing.
+LEAST_BATCHES = 100
+
 
 def trained_nodes(model: Detector) -> list[str]:
-    """The nodes that have learnt already, wholly. Their batch norms show it, wherever the weights came from."""
-    new = model.transfer.new if model.transfer else []
+    """The nodes that have learnt already, wholly: all from a file, or with norms that have seen many batches."""
+    if model.transfer:
+        trained = [name for name, node in model.transfer.nodes.items() if node.total and name not in model.transfer.new]
+    else:
+        trained = [name for name, layer in model.nodes.items() if _batches_seen(layer) >= LEAST_BATCHES]
+    backbones = [name for name, layer in model.nodes.items() if isinstance(layer, TimmBackbone)]
+    return list(dict.fromkeys([*trained, *(backbones if model.origin.get("pretrained") else [])]))
 
-    def is_trained(layer: nn.Module) -> bool:
-        if isinstance(layer, TimmBackbone) and (model.origin.get("pretrained") or model.transfer):
-            return True
-        variances = [each.running_var for each in layer.modules() if isinstance(each, _NormBase)]
-        return bool(variances) and all(each is not None and (each != 1).any() for each in variances)
 
-    return [name for name, layer in model.nodes.items() if name not in new and is_trained(layer)]
+def _batches_seen(layer: nn.Module) -> int:
+    norms = (each for each in layer.modules() if isinstance(each, _NormBase))
+    return min((int(each.num_batches_tracked or 0) for each in norms), default=0)
