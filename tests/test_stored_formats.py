@@ -41,6 +41,15 @@ def test_checkpoint_and_config_version_2_resume():
     assert load_model("run/last.safetensors").nodes["stem"].norm.num_batches_tracked == 4
 
 
+def test_checkpoint_and_config_version_3_resume():
+    shutil.copytree(FIXTURES / "run-2/data", "data")
+    shutil.copytree(FIXTURES / "run-3", "run")
+    train(resume="run")
+    assert [row.split(",")[0] for row in Path("run/history.csv").read_text().splitlines()] == ["epoch", "1", "2"]
+    (optimizer,) = torch.load("run/last.ckpt", weights_only=True)["optimizer_states"]
+    assert {group["name"]: group.get("steps") for group in optimizer["param_groups"]}["trained-biases"] == 4
+
+
 def test_a_run_of_version_1_goes_on_with_all_of_its_pictures(shapes):
     shutil.copytree(FIXTURES / "run-1", "run")
     shutil.copytree(shapes, "data")
