@@ -188,10 +188,14 @@ def test_coco_results_carry_the_sources_ids(here):
     }
     Path("coco/val.json").write_text(json.dumps(document))
     assert run("val --weights run/best.safetensors --data coco") == 0
-    assert run("predict --weights run/best.safetensors --source coco --conf 0.001") == 0
+    assert run("predict --weights run/best.safetensors --source coco --conf 0.001 --precision float32") == 0
     scored, predicted = (json.loads(Path(f"runs/{name}/predictions.json").read_text()) for name in ("val", "predict"))
     expected = {**predicted[0], "image_id": 41, "category_id": (90, 5, 17)[predicted[0]["category_id"]]}
-    assert scored[0] == expected
+    # `predict` folds the weights, which rounds differently.
+    rounded = {
+        key: pytest.approx(expected[key], rel=1e-4, abs=within) for key, within in (("bbox", 2e-3), ("score", 0))
+    }
+    assert scored[0] == expected | rounded
 
 
 def test_resuming_never_trains_over_a_run_whose_checkpoint_is_gone(work, capsys):

@@ -124,4 +124,8 @@ def test_a_counter_of_layers_gives_paper_bs_figure():
         if isinstance(part, torch.nn.Conv2d):
             part.register_forward_hook(lambda conv, _, output: seen.append(2 * output.numel() * conv.weight[0].numel()))
     model(torch.empty(1, 3, 640, 640, device="meta"))
-    assert sum(seen) / 1e9 == pytest.approx(8.181 - 0.944 - 1.416, abs=0.01)
+    # The published EMA calls its convolutions as modules. Ours spreads their kernels over the groups.
+    in_ema = [
+        flops for name, flops in count_flops(build_model("potato-yolov8n", 5).to("meta"), 640).items() if "ema" in name
+    ]
+    assert sum(seen + in_ema) / 1e9 == pytest.approx(8.181 - 0.944 - 1.416, abs=0.01)

@@ -73,6 +73,7 @@ def test_the_manuals_other_parts_train_together(data):
 def test_one_command_uses_five_parts_and_each_takes_effect(data, monkeypatch):
     mods = ["c4=c2f(block=star)", "p3_up=subpixel", "p3_fuse=weighted"]
     common = f"train --data data --plugin {FIVE_PARTS} --mods {shlex.join(mods)} --epochs 1 --imgsz 96 --batch 12"
+    common += " --recipe classic"
     batches, original = [], DetectionModule.training_step
     monkeypatch.setattr(DetectionModule, "training_step", lambda *args: batches.append(args[1]) or original(*args))
     assert run(f"{common} --box-loss 'nwd(scale=16)' --augment 'cutout(side=20)' --precision float32 --out all") == 0

@@ -20,6 +20,7 @@ import pytest
 import torch
 from helpers import quiet_trainer, tiny_model
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from processes import finish, free_port, start
 from written import scene
 
@@ -40,7 +41,7 @@ class Drop(nn.Dropout):
 """
 TRAIN = (
     "train --data data --weights tiny.safetensors --plugin drop.py --imgsz 64 --batch 3 --accumulate 2 --lr 0.01 "
-    "--optimizer adamw --close-mosaic 2 --save-every 3 --threads 1 --precision float32"
+    "--close-mosaic 2 --save-every 3 --threads 1 --precision float32"
 )
 
 
@@ -161,6 +162,16 @@ def test_a_signal_to_the_first_of_two_processes_ends_both(number):
     finally:
         with suppress(psutil.NoSuchProcess):
             first.kill()
+
+
+def test_sigterm_stops_a_run_without_an_exchange_between_processes(monkeypatch, no_charts):
+    """Lightning's own handler broadcasts, which hangs whenever the signal falls into another exchange."""
+    heard = []
+    monkeypatch.setattr(_SignalConnector, "_sigterm_notifier_fn", lambda *_: heard.append(1))
+    monkeypatch.setattr(DetectionModule, "training_step", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit) as stopped:
+        run(f"{TRAIN} --epochs 1 --out run")
+    assert (stopped.value.code, heard) == (143, [])
 
 
 def test_a_failure_at_each_write_leaves_a_run_that_resumes(monkeypatch, no_charts, capsys):

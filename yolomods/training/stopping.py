@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from yolomods.errors import UserError
@@ -15,7 +16,7 @@ from yolomods.errors import UserError
 @contextmanager
 def ending_cleanly(trainer: Trainer, say_how_to_resume: Callable[[], None]) -> Iterator[None]:
     try:
-        with _stopping_at_once():
+        with _stopping_at_once(trainer):
             yield
     except (SystemExit, Exception) as stop:
         # A SIGTERM to the whole job may first show as the death of a loader's worker, or of another process.
@@ -31,16 +32,19 @@ def ending_cleanly(trainer: Trainer, say_how_to_resume: Callable[[], None]) -> I
 
 
 @contextmanager
-def _stopping_at_once() -> Iterator[None]:
+def _stopping_at_once(trainer: Trainer) -> Iterator[None]:
     """After SIGTERM, Lightning's processes would each run on to another point, and fall out of step."""
 
     def stop(*_: object) -> None:
+        trainer._signal_connector.received_sigterm = True
         raise SIGTERMException
 
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     before = signal.signal(signal.SIGTERM, stop)
+    # Again, over Lightning's handler: that one broadcasts, and hangs if the processes are in another exchange.
+    trainer.callbacks.insert(0, LambdaCallback(on_train_start=lambda *_: signal.signal(signal.SIGTERM, stop)))  # type: ignore[attr-defined]
     try:
         yield
     finally:
