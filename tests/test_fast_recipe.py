@@ -9,7 +9,7 @@ from helpers import calibrated, quiet_trainer, same_weights, tiny_model
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
-from yolomods import UserError, build_model
+from yolomods import UserError, build_model, load_model
 from yolomods.training import DetectionDataModule, DetectionModule
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.muon import Muon, orthogonalised
@@ -82,6 +82,7 @@ def test_what_scales_with_the_run_and_what_a_user_names():
     assert [mosaic_epochs(make_recipe(), epochs) for epochs in (3, 30, 300)] == [2, 24, 240]
     named = plan(weight_decay=0.3, warmup_epochs=5, average_decay=0.5, lr=0.2)
     assert (named.weight_decay, named.warmup_batches, named.average_decay, named.lr) == (0.3, 200, 0.5, 0.2)
+    assert (named.trained_lr_ratio, plan(lr=0.2, trained_lr_ratio=0.5).trained_lr_ratio) == (1, 0.5)
     assert mosaic_epochs(make_recipe(close_mosaic=0), 30) == 30
 
 
@@ -116,6 +117,7 @@ def test_trained_nodes_learn_more_slowly_also_after_resuming(shapes):
     calibrated(tiny_model()).save("old.safetensors")
     seasoned = calibrated(tiny_model())
     assert trained_nodes(seasoned) == []
+    assert trained_nodes(load_model("old.safetensors")) == ["stem", "p3", "p4", "head"]
     seasoned.nodes["p3"].norm.num_batches_tracked += 1000
     assert trained_nodes(seasoned) == ["p3"]
 

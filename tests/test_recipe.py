@@ -92,6 +92,10 @@ def test_the_average_ramps_and_includes_statistics():
     [
         ({"lr0": 1}, "'lr'"),
         ({"lr": -1}, "at least 0"),
+        ({"lr": "1e-3"}, "a number, not '1e-3'"),
+        ({"close_mosaic": 0.2}, "a whole number"),
+        ({"head_priors": "no"}, "True or False"),
+        ({"optimizer": torch.optim.SGD}, "optimizer"),
         ({"lr": math.nan}, "at least 0"),
         ({"optimizer": "adam"}, "'adamw'"),
     ],

@@ -100,7 +100,7 @@ def load_model(path: str | Path) -> Detector:
     stored = read_weights(path)
     _require_registered(stored.graph, path)
     model = Detector(stored.graph, stored.num_classes, stored.class_names, stored.origin)
-    model.imgsz = stored.imgsz
+    model.imgsz, model.is_trained = stored.imgsz, True
     expected = {key: tensor.shape for key, tensor in model.nodes.state_dict().items()}
     found = {key: tensor.shape for key, tensor in stored.tensors.items()}
     if found != expected:

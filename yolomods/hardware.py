@@ -32,7 +32,7 @@ def parse_precision(written: str | None, device: torch.device) -> str:
     """`float32`, `bfloat16` or `float16`; Lightning's spellings work too. By default, the fastest native one."""
     if written is None:
         return _native_precision(device)
-    name = str(written).removesuffix("-mixed").replace("32-true", "32")
+    name = str(written).removeprefix("torch.").removesuffix("-mixed").replace("32-true", "32")
     name = _SHORT_PRECISIONS.get(name, name)
     if name not in PRECISIONS:
         raise unknown_name("precision", written, PRECISIONS)

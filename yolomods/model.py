@@ -39,6 +39,7 @@ class Detector(Network):
 
     `class_names` and `imgsz` are `None` until they are given or training sets them. `origin` says where the
     network and its weights came from, and `transfer` what was kept of a file that it started from.
+    `is_trained` is set by `load_model` and by training.
     Training and scoring run it only through `compute_losses` and `detect`.
     """
 
@@ -55,7 +56,7 @@ class Detector(Network):
         self.origin = dict(origin or {})
         self.imgsz: int | None = None
         self.transfer: Transfer | None = None
-        self.is_fused = False
+        self.is_fused = self.is_trained = False
 
     @property
     def title(self) -> str:

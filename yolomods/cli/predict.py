@@ -10,7 +10,7 @@ from yolomods.build import load_model
 from yolomods.data.images import SUFFIXES, is_picture, read_picture
 from yolomods.errors import UserError, listed
 from yolomods.files import OutputFolder, write_csv, write_json
-from yolomods.hardware import parse_device, set_threads
+from yolomods.hardware import parse_device, parse_precision, set_threads
 from yolomods.inference.drawing import draw_boxes
 from yolomods.inference.results import coco_results
 from yolomods.plugins import load_plugins
@@ -59,13 +59,13 @@ def predict(
     place.check([source])
     pictures, others = _list_source(source)
     set_threads(threads)
-    model = load_model(weights).to(parse_device(device))
+    model = load_model(weights).to(target := parse_device(device))
     names = model.label_names
     labels = list(range(len(names))) if classes is None else model.labels_of(classes)
 
     folder, results, counts, unreadable = None, [], {}, []
     options: dict[str, Any] = {"imgsz": imgsz, "conf": conf, "iou": iou, "classes": classes, "max_det": max_det}
-    options["precision"] = precision
+    options["precision"] = precision = parse_precision(precision, target)
     # With no pictures, this only checks the options.
     model.predict([], **options)
     for image_id, (name, path) in enumerate(progress(pictures.items(), "Predicting")):
@@ -89,7 +89,8 @@ def predict(
     write_json(folder / "predictions.json", results, indent=None)
     rows = ([name, *(count[label] for label in labels), count.total()] for name, count in counts.items())
     write_csv(folder / "counts.csv", [["file_name", *(names[label] for label in labels), "total"], *rows])
-    print(f"Found {len(results)} objects in {len(counts)} picture(s). The drawn pictures are in {folder / 'pictures'}.")
+    print(f"Found {len(results)} objects in {len(counts)} picture(s), computing in {precision}.")
+    print(f"The drawn pictures are in {folder / 'pictures'}.")
     if others:
         log.warning("Files of other kinds were skipped: %s.", listed(f"{n} {suffix}" for suffix, n in others.items()))
     if unreadable:

@@ -39,6 +39,7 @@ def train(
     recipe: str | None = None,
     optimizer: str | None = None,
     lr: float | None = None,
+    trained_lr_ratio: float | None = None,
     momentum: float | None = None,
     weight_decay: float | None = None,
     accumulate: int | None = None,
@@ -88,6 +89,7 @@ def train(
         recipe: fast or classic: the settings that the options below change. Default: fast.
         optimizer: muon, sgd or adamw. Default: muon; in classic, sgd if --lr is given or the run is long, else adamw.
         lr: The learning rate. Default: 0.017 for muon, 0.01 for sgd, 0.01 / (4 + classes) for adamw.
+        trained_lr_ratio: The part of the rate for nodes that start trained. Default: 0.25; with --lr or classic, 1.
         momentum: Default: 0.9, or for sgd 0.937.
         weight_decay: Default: for muon 0.1, and less in a long run; else 0.0005 for 64 pictures a step.
         accumulate: Batches summed for one step. Default: 1; in classic, enough for 64 pictures.
@@ -136,6 +138,8 @@ def train(
         stored, amended = _resumed_config(run / CONFIG_FILE, named)
         config = replace(amended, **{name: named[name] for name in MACHINE_OPTIONS if name in named})
         folder, scores = run_training(config, run, allow_changed_data, None if amended == stored else amended)
+    elif resume is not None and Path(resume).is_file():
+        raise UserError(f"--resume takes the run's folder, {Path(resume).parent}, and not a file in it.")
     elif data is not None:
         folder, scores = run_training(RunConfig(**named), OutputFolder.of(resume or out, "train"))
     elif resume is not None:

@@ -31,6 +31,7 @@ class RunConfig:
     recipe: str = DEFAULT_RECIPE
     optimizer: str | None = None
     lr: float | None = None
+    trained_lr_ratio: float | None = None
     momentum: float | None = None
     weight_decay: float | None = None
     accumulate: int | None = None

@@ -12,6 +12,7 @@ import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch import distributed
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
 from yolomods.allocator import keep_medium_blocks
@@ -26,6 +27,7 @@ from yolomods.data.selection import Selection, require_sound, select_for_scoring
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import default_workers, in_process_group
+from yolomods.host import send
 from yolomods.model import Detector
 from yolomods.training.length import planned_epochs
 from yolomods.training.plan import early_sizes, mosaic_epochs
@@ -203,6 +205,12 @@ class DetectionDataModule(LightningDataModule):
 
     def test_dataloader(self) -> DataLoader[Item]:
         return self._loader(ScoringSamples(self._split("test"), self.imgsz))
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if self.trainer and self.trainer.training and device.type != "cpu":
+            # The assigner needs the labels on the host, where this keeps them too.
+            batch = tree_map_only(torch.Tensor, lambda each: send(each, device), batch)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _split(self, use: str) -> Split:
         name = self.split_names[use]

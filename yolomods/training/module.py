@@ -13,12 +13,10 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_map_only
 
 from yolomods.errors import UserError
 from yolomods.evaluation.scores import Scores
 from yolomods.heads import DetectHead, Losses, Targets
-from yolomods.host import send
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
 from yolomods.training.averaging import WeightAverage
@@ -150,7 +148,9 @@ class DetectionModule(LightningModule):
             return self.recipe
         chosen = self._resumed["chosen"]
         if chosen and self.recipe.optimizer and self.recipe.optimizer.lower() != chosen["optimizer"]:
-            raise UserError(f"The checkpoint was trained with {chosen['optimizer']}, so it can resume only with that.")
+            raise UserError(
+                f"The checkpoint was trained with {chosen['optimizer']}. To resume, name its recipe or none."
+            )
         return replace(
             self.recipe, **{key: value for key, value in chosen.items() if getattr(self.recipe, key) is None}
         )
@@ -181,12 +181,6 @@ class DetectionModule(LightningModule):
         if self._resumed:
             self._average.model.load_state_dict(self._resumed["averaged"])
             self._average.updates = self._resumed["updates"]
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if self.trainer.training and device.type != "cpu":
-            # The assigner needs the labels on the host, where this keeps them too.
-            batch = tree_map_only(Tensor, lambda each: send(each, device), batch)
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         images, targets, epoch = self._as_input(batch[0]), batch[1], self.current_epoch
@@ -270,7 +264,7 @@ class DetectionModule(LightningModule):
         if self._average:
             self._average.synchronize()
             self.model.load_state_dict(self._average.model.state_dict())
-            self._average = None
+            self.model.is_trained, self._average = True, None
 
     def on_fit_end(self) -> None:
         if self._resumed:

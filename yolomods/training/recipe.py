@@ -2,13 +2,20 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, get_args
 
 from yolomods.errors import UserError, unknown_name
 
 OPTIMIZERS = ("muon", "sgd", "adamw")
 DEFAULT_RECIPE = "fast"
 SHARES = ("momentum", "average_decay", "warmup_share", "hold", "average_share", "close_share")
+
+KINDS: dict[Any, tuple[type, str]] = {
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    bool: (bool, "True or False"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,12 @@ class Recipe:
     start_size: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.optimizer is not None and self.optimizer.lower() not in OPTIMIZERS:
-            raise unknown_name("optimizer", self.optimizer, OPTIMIZERS)
+        if self.optimizer is not None and str(self.optimizer).lower() not in OPTIMIZERS:
+            raise unknown_name("optimizer", str(self.optimizer), OPTIMIZERS)
         for setting in fields(self):
-            value = getattr(self, setting.name)
+            value, kind = getattr(self, setting.name), (get_args(setting.type) or [setting.type])[0]
+            if value is not None and kind in KINDS and not isinstance(value, KINDS[kind][0]):
+                raise UserError(f"{setting.name} must be {KINDS[kind][1]}, not {value!r}.")
             limit = 1 if setting.name in SHARES else math.inf
             least = 1 if setting.name in ("accumulate", "average_ramp") else 0
             if isinstance(value, int | float) and not least <= value < limit:
@@ -89,4 +98,6 @@ def make_recipe(recipe: str | Recipe = DEFAULT_RECIPE, **settings: Any) -> Recip
     for name in settings:
         if name not in known:
             raise unknown_name("setting", name, known)
-    return replace(recipe, **{name: value for name, value in settings.items() if value is not None})
+    named = {name: value for name, value in settings.items() if value is not None}
+    # A rate that is named holds for trained nodes too.
+    return replace(recipe, **{"trained_lr_ratio": 1.0} | named if "lr" in named else named)

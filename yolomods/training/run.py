@@ -84,7 +84,8 @@ def run_training(
         module = DetectionModule(model, recipe, compile=bool(config.compile))
         if trainer.is_global_zero:
             size = sum(parameter.numel() for parameter in model.parameters())
-            log.info(f"{model.title}: {size:,} parameters, size {data.imgsz}, {precision} on {device.type}")
+            where = f"{precision} on {device.type}"
+            log.info(f"{model.title}: {size:,} parameters, size {data.imgsz}, {where}, recipe {config.recipe}")
             if model.frozen:
                 log.info("Frozen: %s", ", ".join(model.frozen))
         with ending_cleanly(trainer, record.say_how_to_resume):

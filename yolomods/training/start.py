@@ -12,6 +12,8 @@ LEAST_BATCHES = 100
 
 def trained_nodes(model: Detector) -> list[str]:
     """The nodes that have learnt already, wholly: all from a file, or with norms that have seen many batches."""
+    if model.is_trained:
+        return [name for name, layer in model.nodes.items() if list(layer.parameters())]
     if model.transfer:
         trained = [name for name, node in model.transfer.nodes.items() if node.total and name not in model.transfer.new]
     else:
