@@ -1,7 +1,5 @@
 """Memory that stays with the process while it trains on a CPU."""
 
-from typing import Any
-
 from lightning import Callback, LightningModule, Trainer
 
 from yolomods.allocator import keep_freed_memory, return_freed_memory
@@ -14,8 +12,9 @@ class KeepFreedMemory(Callback):
         if pl_module.device.type == "cpu":
             keep_freed_memory()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.device.type == "cpu":
             return_freed_memory()
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
