@@ -116,7 +116,7 @@ def train(
         threads: CPU threads for the network. Default: PyTorch's choice.
         workers: Loader processes per device. Default: chosen from the number of cores.
         cache_gb: Memory per device for decoded training pictures. Default: 2.
-        compile: Use torch.compile, which takes minutes at first, and so pays only in a long run.
+        compile: Use torch.compile, which takes minutes at first. Meant for long runs on a GPU.
 
     Returns:
         The run's folder.
