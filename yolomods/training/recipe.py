@@ -9,7 +9,7 @@ from yolomods.errors import UserError, unknown_name
 
 OPTIMIZERS = ("muon", "sgd", "adamw")
 DEFAULT_RECIPE = "fast"
-SHARES = ("momentum", "average_decay", "warmup_share", "hold", "average_share", "close_share")
+BELOW_ONE = ("momentum", "average_decay", "warmup_share", "hold", "average_share", "close_share")
 
 KINDS: dict[Any, tuple[type, str]] = {
     int: (Integral, "a whole number"),
@@ -22,9 +22,9 @@ KINDS: dict[Any, tuple[type, str]] = {
 class Recipe:
     """Training settings; the defaults are `classic`. `None` means "work it out from the run".
 
-    A value that is given is used as it is. A `_share` is a part of the run's length, and counts only where the
-    setting before it is `None`. `box_loss`, `class_loss` and `assigner` are registered names; `None` leaves the
-    model's own.
+    A value that is given is used as it is. `warmup_share`, `average_share` and `close_share` are parts of the run's
+    length, and count only where `warmup_epochs`, the average's decay and ramp, and `close_mosaic` are `None`.
+    `box_loss`, `class_loss` and `assigner` are registered names; `None` leaves the model's own.
     """
 
     optimizer: str | None = None
@@ -61,7 +61,7 @@ class Recipe:
             value, kind = getattr(self, setting.name), (get_args(setting.type) or [setting.type])[0]
             if value is not None and kind in KINDS and not isinstance(value, KINDS[kind][0]):
                 raise UserError(f"{setting.name} must be {KINDS[kind][1]}, not {value!r}.")
-            limit = 1 if setting.name in SHARES else math.inf
+            limit = 1 if setting.name in BELOW_ONE else math.inf
             least = 1 if setting.name in ("accumulate", "average_ramp") else 0
             if isinstance(value, int | float) and not least <= value < limit:
                 below = " and below 1" if limit == 1 else ""
@@ -99,5 +99,7 @@ def make_recipe(recipe: str | Recipe = DEFAULT_RECIPE, **settings: Any) -> Recip
         if name not in known:
             raise unknown_name("setting", name, known)
     named = {name: value for name, value in settings.items() if value is not None}
-    # A rate that is named holds for trained nodes too.
-    return replace(recipe, **{"trained_lr_ratio": 1.0} | named if "lr" in named else named)
+    if "lr" in named:
+        # A rate that is named holds for trained nodes too.
+        named.setdefault("trained_lr_ratio", 1.0)
+    return replace(recipe, **named)
