@@ -84,7 +84,7 @@ def build_model(
     if source:
         model.transfer = transfer_weights(source, model, model.class_names, leave=loaded)
         log.log(logging.WARNING if model.transfer.new else logging.INFO, "From %s, %s", weights, model.transfer)
-        model.imgsz = source.imgsz
+        model.imgsz, model.tiling = source.imgsz, source.tiling
         if model.class_names is None and model.num_classes == source.num_classes and source.class_names:
             model.class_names = list(source.class_names)
         if "license" in source.origin:
@@ -100,7 +100,7 @@ def load_model(path: str | Path) -> Detector:
     stored = read_weights(path)
     _require_registered(stored.graph, path)
     model = Detector(stored.graph, stored.num_classes, stored.class_names, stored.origin)
-    model.imgsz, model.is_trained = stored.imgsz, True
+    model.imgsz, model.tiling, model.is_trained = stored.imgsz, stored.tiling, True
     expected = {key: tensor.shape for key, tensor in model.nodes.state_dict().items()}
     found = {key: tensor.shape for key, tensor in stored.tensors.items()}
     if found != expected:
@@ -115,6 +115,8 @@ def read_weights(path: str | Path) -> StoredModel:
     if not path.is_file():
         hint = " It is a folder: name a file in it, such as best.safetensors." if path.is_dir() else ""
         raise UserError(f"There is no weights file at {path}.{hint}")
+    if is_onnx(path):
+        raise UserError(f"{path} is an ONNX file, which only val, predict and yolomods.export.load_onnx take.")
     with path.open("rb") as file:
         pickled = file.read(len(ZIP_SIGNATURE)) == ZIP_SIGNATURE
     stored = read_ultralytics(path) if pickled else read_safetensors(path)
@@ -123,6 +125,10 @@ def read_weights(path: str | Path) -> StoredModel:
     if pickled:
         log.warning("%s was trained with Ultralytics, which licenses such weights under AGPL-3.0.", path)
     return stored
+
+
+def is_onnx(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
 
 
 def _require_registered(graph: Graph, path: str | Path | None) -> None:

@@ -1,28 +1,23 @@
 """The detector: a network with its classes, and what can be done with it."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextlib import suppress as suppress_errors
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from yolomods.boxes import Detections, select, suppress
+from yolomods.boxes import Detections, suppress
 from yolomods.copying import copy_module
-from yolomods.data.images import Picture
-from yolomods.data.text import clean_name
-from yolomods.errors import NotFinite, UserError, listed, require_at_least
+from yolomods.errors import NotFinite, UserError, listed
 from yolomods.hardware import autocast, parse_precision
 from yolomods.heads import DetectHead, DetectionLoss, HeadOutput, Losses, Targets
 from yolomods.inference.folded import Folded
 from yolomods.inference.likeness import is_predictable
-from yolomods.inference.pictures import detect_in_pictures
+from yolomods.inference.predictor import Predictor
 from yolomods.layers.folding import fold_layers
 from yolomods.networks.graph_file import write_graph
 from yolomods.networks.network import Network
@@ -31,14 +26,13 @@ from yolomods.spec import Graph
 from yolomods.weights.file import StoredModel, write_safetensors
 from yolomods.weights.transfer import Transfer
 
-DEFAULT_IMGSZ = 640
 
-
-class Detector(Network):
+class Detector(Network, Predictor):
     """What `build_model` and `load_model` return.
 
-    `class_names` and `imgsz` are `None` until they are given or training sets them. `origin` says where the
-    network and its weights came from, and `transfer` what was kept of a file that it started from.
+    `class_names` and `imgsz` are `None` until they are given or training sets them, and `tiling` unless it was
+    trained on tiles. `origin` says where the network and its weights came from, and `transfer` what was kept of a
+    file that it started from.
     `is_trained` is set by `load_model` and by training.
     Training and scoring run it only through `compute_losses` and `detect`.
     """
@@ -63,11 +57,6 @@ class Detector(Network):
         """The model's name, its backbone and its mods."""
         origin = self.origin
         return " + ".join(filter(None, [origin.get("model"), origin.get("backbone"), *origin.get("mods", [])]))
-
-    @property
-    def label_names(self) -> list[str]:
-        """A text for each label: the class's name, or its number where it has none."""
-        return self.class_names or [str(label) for label in range(self.num_classes)]
 
     def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
         """The losses against `[{"boxes": xyxy pixels, "labels": int64 from 0}, ...]`, one entry a picture."""
@@ -110,42 +99,6 @@ class Detector(Network):
             for each in zip(boxes, scores, strict=True)
         ]
 
-    def predict(
-        self,
-        pictures: Picture | Iterable[Picture],
-        imgsz: int | None = None,
-        conf: float = 0.25,
-        iou: float = 0.7,
-        *,
-        classes: Collection[int | str] | None = None,
-        max_det: int | None = None,
-        batch_size: int = 8,
-        precision: str | None = None,
-    ) -> list[Detections]:
-        """For each path, PIL image or RGB array: `boxes` in its own pixels, `scores` and `labels`, on the CPU.
-
-        `imgsz` defaults to the size trained at, else 640. `classes` keeps only those names or numbers.
-        `precision` defaults to the fastest that the device has natively.
-        """
-        if isinstance(pictures, str | Path | Image.Image | Tensor) or (
-            isinstance(pictures, np.ndarray) and pictures.ndim != 4
-        ):
-            pictures = [cast(Picture, pictures)]
-        imgsz = self.size_or_default(imgsz)
-        if not (0 <= conf <= 1 and 0 <= iou <= 1):
-            raise UserError(f"conf and iou must be from 0 to 1, not {conf} and {iou}.")
-        require_at_least(1, batch=batch_size, max_det=max_det)
-        wanted = None if classes is None else torch.tensor(self.labels_of(classes))
-        results = []
-        detect = partial(self._quickest_detect(precision), conf=conf, iou=iou)
-        for found in detect_in_pictures(detect, pictures, imgsz, batch_size, self.least_side):
-            if wanted is not None:
-                found = select(found, torch.isin(found["labels"], wanted))
-            if max_det is not None and len(found["labels"]) > max_det:
-                warnings.warn(f"max_det={max_det} cuts a picture's {len(found['labels'])} detections.", stacklevel=2)
-            results.append(select(found, slice(max_det)))
-        return results
-
     def _quickest_detect(self, precision: str | None) -> Callable[..., list[Detections]]:
         weight = next(self.parameters())
         precision = parse_precision(precision, weight.device)
@@ -174,42 +127,14 @@ class Detector(Network):
             raise UserError(f"{path} is a folder. Name a file, such as {Path(path, 'model.safetensors')}.")
         self.require_finite("The model was not saved")
         tensors = self.nodes.state_dict()
-        stored = StoredModel(self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors)
+        stored = StoredModel(
+            self.graph, self.num_classes, self.class_names, self.imgsz, self.origin, tensors, self.tiling
+        )
         write_safetensors(Path(path), stored)
 
     def save_network(self, path: str | Path) -> None:
         """Write the network, without weights or classes, as a YAML file that `build_model` reads."""
         write_graph(Path(path), self.graph)
-
-    def size_or_default(self, imgsz: int | None) -> int:
-        size = (self.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz
-        self.check_size(size)
-        return size
-
-    def labels_of(self, classes: Collection[int | str]) -> list[int]:
-        """The labels of classes given by name or by number."""
-        known = {str(label): label for label in range(self.num_classes)}
-        names = {name: label for label, name in enumerate(self.label_names)}
-        labels = []
-        for each in [classes] if isinstance(classes, str) else classes:
-            label = names.get(each, known.get(each)) if isinstance(each, str) else known.get(str(each))
-            if label is None:
-                raise UserError(f"The model has no class '{each}'. Its classes are: {listed(self.label_names, 20)}.")
-            labels.append(label)
-        return labels
-
-    def class_order(self, num_classes: int, class_names: Sequence[str] | None) -> list[int]:
-        """For each of this model's labels, a data set's label for the same class. Refuses other classes."""
-        ours, theirs = (each and list(map(clean_name, each)) for each in (self.class_names, class_names))
-        if num_classes == self.num_classes:
-            if not ours or not theirs or ours == theirs:
-                return list(range(num_classes))
-            if set(ours) == set(theirs) and len(set(ours)) == num_classes:
-                return [theirs.index(name) for name in ours]
-        raise UserError(
-            f"The model and the data have different classes: the model has {self.num_classes} "
-            f"({listed(ours or ['unnamed'])}), the data {num_classes} ({listed(theirs or ['unnamed'])})."
-        )
 
     def adopt_classes(self, num_classes: int, class_names: Sequence[str] | None) -> None:
         """Take the names of the classes that are about to be learnt."""

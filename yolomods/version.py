@@ -2,13 +2,14 @@
 
 from yolomods.errors import UserError
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
-WEIGHTS_VERSION = 1
-CHECKPOINT_VERSION = 3
-CONFIG_VERSION = 3
+WEIGHTS_VERSION = 2
+CHECKPOINT_VERSION = 4
+CONFIG_VERSION = 4
 NETWORK_VERSION = 1
 SPLIT_VERSION = 1
+ONNX_VERSION = 1
 
 
 def require_known_version(written: object, latest: int, what: object) -> int:

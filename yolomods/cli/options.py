@@ -80,9 +80,11 @@ def _make_parser(command: Callable[..., Any], title: str) -> tuple[ArgumentParse
         kind, *others = get_args(parameter.annotation) or [parameter.annotation]
         reading: dict[str, Any] = {"type": kind}
         if get_origin(kind) is list:
-            reading = {"nargs": "+", "action": "extend"}
+            reading = {"nargs": "+", "action": "extend", "type": get_args(kind)[0]}
         elif kind is bool and Path in others:
             reading = {"nargs": "?", "const": True, "type": _switch_or_file, "metavar": "FILE"}
+        elif kind is bool and int in others:
+            reading = {"nargs": "?", "const": True, "type": _switch_or_number, "metavar": "PIXELS|no"}
         elif kind is bool:
             reading = {"nargs": "?", "const": True, "type": _switch, "metavar": "yes|no"}
         plain = kind is bool or parameter.default in (None, parameter.empty)
@@ -94,6 +96,12 @@ def _make_parser(command: Callable[..., Any], title: str) -> tuple[ArgumentParse
 
 def _switch_or_file(word: str) -> bool | str:
     return SWITCH_WORDS.get(word.lower(), word)
+
+
+def _switch_or_number(word: str) -> bool | int:
+    if not (word.isdecimal() or word.lower() in SWITCH_WORDS):
+        raise ArgumentTypeError(f"expected a number of pixels, yes or no, not '{word}'")
+    return int(word) if word.isdecimal() else _switch(word)
 
 
 def _switch(word: str) -> bool:

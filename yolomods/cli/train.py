@@ -32,6 +32,9 @@ def train(
     plugin: list[str] | None = None,
     epochs: int | None = None,
     imgsz: int | None = None,
+    tile: bool | int | None = None,
+    tile_overlap: float | None = None,
+    whole_picture: bool | None = None,
     batch: int | None = None,
     out: str | Path | None = None,
     resume: str | Path | None = None,
@@ -81,6 +84,10 @@ def train(
         plugin: Python files or modules that register layers and other parts of your own.
         epochs: Passes over the training pictures. Default: 100.
         imgsz: The side of the square that pictures are fitted into. Default: that of --weights, else 640.
+        tile: Train on crops at native resolution, and score in tiles. A number is their side in source pixels,
+            which is scaled only if --imgsz is given too. Default: as --weights were trained, else no.
+        tile_overlap: The part of a tile that its neighbour shares in scoring and prediction. Default: 0.2.
+        whole_picture: With tiles, also use the picture as a whole, for objects larger than a tile.
         batch: Pictures per batch on each device. Default: 16.
         out: A new or empty folder for the results. Default: runs/train, numbered.
         resume: The folder of a stopped run, to go on from its last finished epoch. With --data, a run that has
@@ -166,6 +173,7 @@ def _resumed_config(file: Path, named: dict[str, Any]) -> tuple[RunConfig, RunCo
     config = RunConfig(**stored)
     for name, value in named.items():
         is_same = value == getattr(config, name) or (getattr(config, name) is None and (value is False or value == []))
+        is_same |= name == "tile" and value is True and bool(config.tile)
         if not is_same and name not in (*MACHINE_OPTIONS, *changeable):
             raise UserError(
                 f"A resumed run keeps its own settings: leave out --{name.replace('_', '-')}, "

@@ -7,10 +7,14 @@ from numpy.typing import NDArray
 
 from yolomods.data.dataset import Dataset, Split
 from yolomods.errors import listed
+from yolomods.tiling import Tiling
 
 FINEST_STRIDE = 8
 # Advice is given from this share of the boxes on.
 NOTABLE_SHARE = 0.1
+LARGE_SHARE = 0.02
+# Tiles are advised for pictures that would shrink by this factor or more.
+TILES_FROM = 1.5
 
 
 def scaled_sides(split: Split, imgsz: int) -> NDArray[np.float64]:
@@ -24,17 +28,26 @@ def too_small(split: Split, imgsz: int, stride: int = FINEST_STRIDE) -> NDArray[
     return (scaled_sides(split, imgsz).min(1) < stride) & ~split.objects.ignored
 
 
-def size_advice(split: Split, imgsz: int, stride: int = FINEST_STRIDE, reach: float = math.inf) -> list[str]:
-    """What to change if many boxes are too small, or any is wider than the `reach` of the head."""
-    sides, advice = scaled_sides(split, imgsz)[~split.objects.ignored], []
+def size_advice(
+    split: Split, imgsz: int, stride: int = FINEST_STRIDE, reach: float = math.inf, tiling: Tiling | None = None
+) -> list[str]:
+    """What to change if many boxes are too small, or any is wider than the `reach` of the head or than a tile."""
+    wanted, advice = ~split.objects.ignored, []
+    native = (split.objects.boxes[:, 2:] - split.objects.boxes[:, :2])[wanted]
+    sides = native * imgsz / tiling.side if tiling else scaled_sides(split, imgsz)[wanted]
     if len(sides) and (share := (sides.min(1) < stride).mean()) > NOTABLE_SHARE:
         enough = math.ceil(imgsz * stride / np.quantile(sides.min(1), NOTABLE_SHARE) / 32) * 32
-        ways = ["the mod p2"] * (stride >= FINEST_STRIDE)
-        ways.insert(0, f"--imgsz {enough}" if enough <= split.pictures.sizes.max() else "a larger --imgsz")
+        can_grow = not tiling and enough <= split.pictures.sizes.max()
+        ways = [f"--imgsz {enough}" if can_grow else "a larger --imgsz", *["the mod p2"] * (stride >= FINEST_STRIDE)]
+        if not tiling and np.median(split.pictures.sizes.max(1)) >= TILES_FROM * imgsz:
+            is_mixed = (native.max(1) > imgsz).mean() > LARGE_SHARE
+            ways.insert(0, f"--tile{' --whole-picture' * int(is_mixed)}, which keeps the pictures' resolution,")
         advice.append(
             f"At size {imgsz}, {share:.0%} of the boxes are narrower than {stride} px. Try {' or '.join(ways)}."
         )
-    if count := int((sides.max(1) > reach).sum()):
+    if tiling and not tiling.whole_picture and len(sides) and (share := (sides.max(1) > imgsz).mean()) > LARGE_SHARE:
+        advice.append(f"{share:.0%} of the boxes are longer than a tile. Try --whole-picture, or a larger --tile.")
+    if not tiling and (count := int((sides.max(1) > reach).sum())):
         advice.append(
             f"At size {imgsz}, {count:,} boxes are longer than the {reach:g} px that the head can predict. "
             "Try a smaller --imgsz, or the mod 'head=detect(bins=32)'."

@@ -46,7 +46,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_picture(picture: Picture) -> Image.Image:
-    """A picture at full size, upright and in RGB."""
+    """A picture at full size, upright and in RGB. A PIL image that is so already is not copied."""
     with opened(picture) as image:
         turn = _pending_turn(image)
         return turned(_to_rgb(image), turn)
@@ -62,7 +62,9 @@ def read_resized(picture: Picture, size: int) -> tuple[Pixels, Letterbox]:
             scale = 2 * size / max(image.size)
             image.draft(None, (max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
         upright = turned(_to_rgb(image), turn)
-        return np.asarray(upright.resize((place.width, place.height), Image.Resampling.BILINEAR)), place
+        if upright.size != (place.width, place.height):
+            upright = upright.resize((place.width, place.height), Image.Resampling.BILINEAR)
+        return np.asarray(upright), place
 
 
 def read_stretched(path: Path, size: tuple[int, int]) -> Image.Image:
@@ -110,7 +112,7 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
                 yield image
         except Image.DecompressionBombError as error:
             limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-            raise UserError(f"{picture} has more than {limit:,} pixels, the limit. Cut it into tiles.") from error
+            raise UserError(f"{picture} has more than {limit:,} pixels, the limit. Cut it into parts first.") from error
         except UnidentifiedImageError as error:
             raise UserError(f"Cannot read the picture {picture}: it is empty, damaged or of another kind.") from error
         except DECODING_ERRORS as error:
@@ -146,4 +148,6 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     elif image.mode == "P" and "transparency" in image.info:
         # Pillow warns on the direct way.
         image = image.convert("RGBA")
-    return image.convert("RGB")
+    image.load()
+    # Converting would copy even an RGB picture.
+    return image if image.mode == "RGB" else image.convert("RGB")

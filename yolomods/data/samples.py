@@ -1,6 +1,7 @@
 """A split as PyTorch data sets: augmented for training, letterboxed for scoring."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,17 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from yolomods.boxes import Letterbox
 from yolomods.data.augmentation import Augmentation, Movement, Recolouring, Rework, Sample
 from yolomods.data.builtin_augmentations import Mosaic
+from yolomods.data.crops import crops_per_picture, random_crop
 from yolomods.data.dataset import Split
 from yolomods.data.images import Pixels, as_batch, padded, read_resized
 from yolomods.data.picture_cache import PictureCache
 from yolomods.data.warp import Canvas, Tile, shrunk, warp
+from yolomods.tiling import Tiling
+
+SHARE_OF_FREE_DISK = 0.4
+SHARE_OF_WHOLE_PICTURES = 0.2
 
 Item = tuple[Pixels, dict[str, Any]]
 Batch = tuple[Tensor, list[dict[str, Any]]]
@@ -41,7 +46,7 @@ class TrainingSamples(Dataset[Item]):
     """Indexed by (epoch, index). A sample depends on those and the seed alone, whichever process makes it.
 
     The mosaic stops at epoch `mosaic_until`. The first epochs' samples shrink to `early_sizes`.
-    Up to `cache_bytes` of resized pictures stay in memory.
+    Up to `cache_bytes` of resized pictures stay in memory. With a `tiling`, random crops stand in for the pictures.
     """
 
     def __init__(
@@ -53,14 +58,26 @@ class TrainingSamples(Dataset[Item]):
         mosaic_until: float = float("inf"),
         cache_bytes: int = 0,
         workers: int = 1,
+        tiling: Tiling | None = None,
     ) -> None:
         self.split, self.imgsz, self.augmentations = split, imgsz, augmentations
         self.seed, self.mosaic_until = seed, mosaic_until
         self.early_sizes: Sequence[int] = ()
-        self._cache = PictureCache(split, imgsz, cache_bytes, workers)
+        self.tiling = tiling
+        if tiling:
+            self._ends = crops_per_picture(split, tiling.side).cumsum()
+            sides = np.rint(split.pictures.sizes.max(1) * imgsz / tiling.side).astype(np.int64).clip(min=1)
+            # Each crop would otherwise cost a whole picture's decoding.
+            self.cache = PictureCache(split, sides, cache_bytes, workers, SHARE_OF_FREE_DISK)
+        else:
+            self._ends = np.arange(1, len(split) + 1)
+            self.cache = PictureCache(split, imgsz, cache_bytes, workers)
+        self._wholes = (
+            PictureCache(split, imgsz, 0, workers, SHARE_OF_FREE_DISK / 4) if tiling and tiling.whole_picture else None
+        )
 
     def __len__(self) -> int:
-        return len(self.split)
+        return int(self._ends[-1]) if len(self._ends) else 0
 
     def __getitem__(self, key: tuple[int, int] | int) -> Item:
         # Lightning's `overfit_batches` puts a plain sampler in the place of ours.
@@ -79,7 +96,7 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Recolouring):
                 pixels = each.apply(pixels, rng)
-        names = {"image_id": index, "file_name": str(self.split.path(index))}
+        names = {"image_id": self._picture(index), "file_name": str(self.split.path(self._picture(index)))}
         return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), **names}
 
     def _choose(self, rng: Generator) -> list[Augmentation]:
@@ -87,12 +104,13 @@ class TrainingSamples(Dataset[Item]):
 
     def _placed(self, index: int, epoch: int, chosen: Sequence[Augmentation], rng: Generator) -> Sample:
         """A picture or its mosaic, after the one warp."""
-        sample, place = self._resized(index)
+        sample = self._source(index, rng)
         mosaic = next((each for each in chosen if isinstance(each, Mosaic)), None)
         if mosaic and epoch < self.mosaic_until:
-            canvas = mosaic.compose(sample, lambda: self._resized(int(rng.integers(len(self))))[0], self.imgsz, rng)
+            canvas = mosaic.compose(sample, lambda: self._source(int(rng.integers(len(self))), rng), self.imgsz, rng)
         else:
-            canvas = Canvas(self.imgsz, [Tile(sample, place.left, place.top)])
+            top, left = ((self.imgsz - side) // 2 for side in sample.pixels.shape[:2])
+            canvas = Canvas(self.imgsz, [Tile(sample, left, top)])
 
         movement = np.eye(3)
         for each in chosen:
@@ -100,32 +118,42 @@ class TrainingSamples(Dataset[Item]):
                 movement = each.matrix(rng) @ movement
         return warp(canvas, movement, self.imgsz)
 
-    def _resized(self, index: int) -> tuple[Sample, Letterbox]:
-        pixels, place = self._cache[index]
-        boxes, labels = self.split.truth(index).wanted()
-        return Sample(pixels, boxes * np.array(place.scale, np.float32), labels), place
+    def _source(self, index: int, rng: Generator) -> Sample:
+        """A picture or a crop that fits into the square."""
+        is_whole = self._wholes is not None and rng.random() < SHARE_OF_WHOLE_PICTURES
+        pixels, place = (self._wholes if self._wholes and is_whole else self.cache)[self._picture(index)]
+        boxes, labels = self.split.truth(self._picture(index)).wanted()
+        sample = Sample(pixels, boxes * np.array(place.scale, np.float32), labels)
+        return random_crop(sample, self.imgsz, rng) if self.tiling and not is_whole else sample
+
+    def _picture(self, index: int) -> int:
+        return int(self._ends.searchsorted(index, "right"))
 
 
 class ScoringSamples(Dataset[Item]):
-    """Letterboxed pictures. Each target also says where the picture lies, and holds its truth in source pixels."""
+    """Letterboxed pictures. Each target also says where the picture lies, and holds its truth in source pixels.
 
-    def __init__(self, split: Split, imgsz: int) -> None:
-        self.split, self.imgsz = split, imgsz
+    With a `tiling` there are no pixels, since a batch of such pictures may not fit into memory: `collect` reads them.
+    """
+
+    def __init__(self, split: Split, imgsz: int, tiling: Tiling | None = None) -> None:
+        self.split, self.imgsz, self.tiling = split, imgsz, tiling
         self.most_labels = split.most_labels
 
     def __len__(self) -> int:
         return len(self.split)
 
     def __getitem__(self, index: int) -> Item:
-        pixels, place = read_resized(self.split.path(index), self.imgsz)
         truth = self.split.truth(index)
-        boxes, labels = truth.wanted()
-        target = {
-            "boxes": place.to_canvas(torch.from_numpy(boxes)),
-            "labels": torch.from_numpy(labels),
-            "image_id": index,
-            "file_name": str(self.split.path(index)),
-            "letterbox": place,
-            "truth": truth,
-        }
+        boxes, labels = map(torch.from_numpy, truth.wanted())
+        target = {"labels": labels, "image_id": index, "file_name": str(self.split.path(index)), "truth": truth}
+        if self.tiling:
+            # As plain values, because Lightning cannot move a frozen dataclass to a device.
+            return np.zeros((1, 1, 3), np.uint8), {
+                **target,
+                "boxes": boxes,
+                "tiles": (self.imgsz, *astuple(self.tiling)),
+            }
+        pixels, place = read_resized(self.split.path(index), self.imgsz)
+        target |= {"boxes": place.to_canvas(boxes), "letterbox": place}
         return padded(pixels, place, self.imgsz, self.imgsz), target

@@ -1,34 +1,44 @@
 """A batch's detections and truth, in the form in which they are scored."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from yolomods.boxes import Detections, on_cpu
+from yolomods.boxes import Detections, on_cpu, select
 from yolomods.data.dataset import Truth
 from yolomods.errors import NotFinite, listed
 from yolomods.heads import Targets
-from yolomods.model import Detector
+from yolomods.inference.predictor import Predictor
+from yolomods.inference.tiles import detect_in_tiles
+from yolomods.tiling import Tiling
 
 SCORING_CONF = 0.001
 SCORING_IOU = 0.7
 KEPT_PER_PICTURE = 300
+TILES_PER_BATCH = 8
 
 
 def collect(
-    model: Detector, images: Tensor, targets: Targets, max_det: int, class_order: Sequence[int] | None = None
+    model: Predictor, images: Tensor, targets: Targets, max_det: int, class_order: Sequence[int] | None = None
 ) -> list[tuple[Truth, Detections]]:
-    """Detect, and pair the results with their truth: in source pixels if a target has its `letterbox`.
+    """Detect, and pair the results with their truth: in source pixels if a target has its `truth`.
 
     `class_order` turns the model's labels into the data's.
     """
+    most = max(max_det, KEPT_PER_PICTURE)
+    detect = partial(model.detect, conf=SCORING_CONF, iou=SCORING_IOU, max_det=most, multi_label=True)
     try:
-        batch = model.detect(
-            images, conf=SCORING_CONF, iou=SCORING_IOU, max_det=max(max_det, KEPT_PER_PICTURE), multi_label=True
-        )
+        if "tiles" in targets[0]:
+            imgsz, *tiling = targets[0]["tiles"]
+            options = Tiling(*tiling), imgsz, TILES_PER_BATCH, model.least_side
+            tiled = (detect_in_tiles(detect, each["file_name"], *options, multi_label=True) for each in targets)
+            batch = [select(found, slice(most)) for found in tiled]
+        else:
+            batch = detect(images)
     except NotFinite as error:
         raise NotFinite(f"{error} The batch held: {listed(picture_names(targets), len(targets))}.") from None
     pairs = []
@@ -38,7 +48,7 @@ def collect(
         if "letterbox" in target:
             pairs.append((target["truth"], target["letterbox"].restore(found)))
         else:
-            pairs.append((_plain_truth(target), found))
+            pairs.append((target["truth"] if "tiles" in target else _plain_truth(target), found))
     return pairs
 
 

@@ -12,8 +12,9 @@ from yolomods.errors import require_at_least
 from yolomods.evaluation.coco import detection_cap, score_detections
 from yolomods.evaluation.collect import collect
 from yolomods.evaluation.scores import Scores
-from yolomods.model import Detector
+from yolomods.inference.predictor import Predictor
 from yolomods.progress import progress
+from yolomods.tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,11 @@ class Evaluation:
     dataset: Dataset
     split: Split
     imgsz: int
+    tiling: Tiling | None = None
 
 
 def evaluate(
-    model: Detector,
+    model: Predictor,
     dataset: Dataset,
     split: str = "val",
     *,
@@ -36,17 +38,21 @@ def evaluate(
     max_det: int | None = None,
     batch_size: int = 16,
     workers: int = 0,
+    tile: bool | int | None = None,
+    tile_overlap: float | None = None,
+    whole_picture: bool | None = None,
 ) -> Evaluation:
     """Score on the model's own device. `max_det` is the number of detections scored per picture and class."""
     class_order = model.class_order(dataset.num_classes, dataset.class_names)
-    pictures, imgsz = dataset.split(split), model.size_or_default(imgsz)
+    pictures = dataset.split(split)
+    tiling, imgsz = model.tiling_and_size(imgsz, tile, tile_overlap, whole_picture)
     require_at_least(1, batch=batch_size, max_det=max_det)
     max_det = max_det or detection_cap(pictures.most_labels)
     # Its own generator, so that scoring leaves the caller's random numbers alone.
     loader = DataLoader(
-        ScoringSamples(pictures, imgsz),
-        batch_size,
-        num_workers=workers,
+        ScoringSamples(pictures, imgsz, tiling),
+        1 if tiling else batch_size,
+        num_workers=0 if tiling else workers,
         collate_fn=collate,
         generator=torch.Generator(),
     )
@@ -57,4 +63,4 @@ def evaluate(
     ]
     truths, detections = [truth for truth, _ in pairs], [found for _, found in pairs]
     scores = score_detections(truths, detections, dataset.class_names or model.label_names, max_det)
-    return Evaluation(scores, detections, dataset, pictures, imgsz)
+    return Evaluation(scores, detections, dataset, pictures, imgsz, tiling)

@@ -1,6 +1,7 @@
 """An evaluation as files and as a table."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ EXAMPLE_SIZE = 448
 def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, Any]) -> None:
     """Write `metrics.json`, with the `protocol` that it was measured by, `predictions.json` and three pictures."""
     scores, split = evaluation.scores, evaluation.split
-    write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": {**protocol, "imgsz": evaluation.imgsz}})
+    protocol = {**protocol, "imgsz": evaluation.imgsz, "tiles": evaluation.tiling and asdict(evaluation.tiling)}
+    write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": protocol})
     ids = evaluation.dataset.source_ids(split)
     results = [
         row

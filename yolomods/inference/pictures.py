@@ -6,8 +6,8 @@ from itertools import islice
 
 from torch import Tensor
 
-from yolomods.boxes import Detections
-from yolomods.data.images import Picture, as_batch, padded, read_resized
+from yolomods.boxes import Detections, Letterbox
+from yolomods.data.images import Picture, Pixels, as_batch, padded, read_resized
 
 
 def detect_in_pictures(
@@ -22,8 +22,17 @@ def detect_in_pictures(
     `side_for` gives the length to which a side is padded. Only pictures that pad to one shape share a batch, so that
     no result depends on the other pictures.
     """
+    return detect_in_resized(detect, (read_resized(picture, imgsz) for picture in pictures), batch_size, side_for)
+
+
+def detect_in_resized(
+    detect: Callable[[Tensor], list[Detections]],
+    pictures: Iterable[tuple[Pixels, Letterbox]],
+    batch_size: int,
+    side_for: Callable[[int], int],
+) -> Iterator[Detections]:
     remaining = iter(pictures)
-    while resized := [read_resized(picture, imgsz) for picture in islice(remaining, batch_size)]:
+    while resized := list(islice(remaining, batch_size)):
         by_shape, results = defaultdict(list), {}
         for index, (pixels, place) in enumerate(resized):
             shape = side_for(place.width), side_for(place.height)

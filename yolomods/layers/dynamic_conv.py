@@ -1,9 +1,11 @@
 """A convolution whose kernel is mixed anew for each picture."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn import functional as F
 
 from yolomods.errors import UserError
@@ -48,6 +50,8 @@ class DynamicConv(nn.Module):
             .softmax(1)
             .to(self.weight.dtype)
         )
+        if is_exporting():
+            return F.silu(self.norm(self._for_export(x, shares)))
         # Mixed with the channels last, which is how they lie in training.
         stacked = self.weight.permute(0, 2, 3, 1)
         # Converting every kernel to 16 bits would cost more than mixing them does.
@@ -57,6 +61,15 @@ class DynamicConv(nn.Module):
         return F.silu(
             self.norm(convolve(x, weights.permute(0, 1, 4, 2, 3), shares @ self.bias, self.stride)), inplace=True
         )
+
+    def _for_export(self, x: Tensor, shares: Tensor) -> Tensor:
+        kernels, padding = self.weight.chunk(len(self.bias)), self.weight.shape[3] // 2
+        if isinstance(x.shape[0], int):
+            weights = (shares @ self.weight.reshape(len(kernels), -1)).view(-1, *kernels[0].shape[1:])
+            return _convolve_in_turn(x, weights.chunk(len(x)), shares @ self.bias, self.stride)
+        # A graph cannot loop over a batch of unknown size, so every kernel runs, and their results are mixed.
+        results = (F.conv2d(x, *each, self.stride, padding) for each in zip(kernels, self.bias, strict=True))
+        return reduce(torch.add, map(torch.mul, results, shares[:, :, None, None].split(1, 1)))
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In a Conv's place, every kernel is the old one plus a little noise, without which they would never part."""
@@ -76,7 +89,7 @@ class DynamicConv(nn.Module):
         self.norm = nn.Identity()
 
 
-def _convolve_in_turn(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:
+def _convolve_in_turn(x: Tensor, weights: Iterable[Tensor], biases: Tensor, stride: int) -> Tensor:
     """One picture at a time. On a CPU, that beats copying the batch into the channels and back."""
     pictures = zip(x.split(1), weights, biases, strict=True)
     outputs = [F.conv2d(one, weight, bias, stride, weight.shape[3] // 2) for one, weight, bias in pictures]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from yolomods.errors import UserError
 from yolomods.signatures import accepted, named_parameters, takes_width
@@ -69,6 +70,8 @@ def spatial_mean(x: Tensor) -> Tensor:
 
 def means_along(x: Tensor, *axes: int) -> Tensor:
     """`x.mean(axes, keepdim=True)`, whose result and gradient stay channels-last. Mixed layouts are far slower."""
+    if is_exporting():
+        return x.mean(axes, keepdim=True)
     last, moved = x.permute(0, 2, 3, 1), [(3, 1, 2)[axis - 1] for axis in axes]
     if x.dtype == torch.bfloat16 and not x.requires_grad:
         # A CPU's mean would first copy the map to float32.
@@ -80,11 +83,17 @@ def means_along(x: Tensor, *axes: int) -> Tensor:
 
 def as_row(values: Tensor, like: Tensor) -> Tensor:
     """(B, C, 1, 1) values, repeated along a map's width. A CPU broadcasts a few channels at a tenth of the speed."""
+    if is_exporting():
+        return values
     return values.expand(-1, -1, -1, like.shape[3]).contiguous(memory_format=torch.channels_last)
 
 
 def weave(a: Tensor, b: Tensor) -> Tensor:
     """Alternate the channels of two maps: a0, b0, a1, b1, ..."""
+    if is_exporting():
+        # At rank 4, and within the channels, which is all that some edge compilers take.
+        halves = torch.cat((a, b), 1).flatten(2).unflatten(1, (2, -1))
+        return halves.transpose(1, 2).reshape(-1, 2 * a.shape[1], *a.shape[2:])
     # Stacked as (B, H, W, C, 2), so that channels-last maps stay channels-last.
     return torch.stack((a.permute(0, 2, 3, 1), b.permute(0, 2, 3, 1)), 4).flatten(3).permute(0, 3, 1, 2)
 

@@ -5,6 +5,7 @@ from functools import reduce
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn import functional as F
 
 from yolomods.layers.parts import as_row, batch_norm, spatial_mean, uniform_kernel
@@ -55,9 +56,9 @@ class SAC(nn.Module):
         padding = near_kernel.shape[3] // 2
         near = F.conv2d(z, near_kernel, padding=padding)
         far = F.conv2d(z, far_kernel, padding=DILATION * padding, dilation=DILATION)
-        if near.shape[1] < VECTOR_WIDTH:
+        if near.shape[1] < VECTOR_WIDTH and not is_exporting():
             switch = (switch.permute(0, 2, 3, 1) @ switch.new_ones(1, near.shape[1])).permute(0, 3, 1, 2)
-        y = torch.lerp(far, near, switch)
+        y = far + switch * (near - far) if is_exporting() else torch.lerp(far, near, switch)
         return F.silu(self.norm(y + as_row(self.context_after(spatial_mean(y)), y)), inplace=True)
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -87,6 +88,8 @@ class SAC(nn.Module):
 
 def _local_mean(x: Tensor) -> Tensor:
     """Over 5x5 cells, with the edges mirrored. As sums of shifts, because pooling one channel is not vectorised."""
+    if is_exporting():
+        return F.avg_pool2d(F.pad(x, (2, 2, 2, 2), "reflect"), 5, 1)
     sums = at_least_float32(x).squeeze(1)
     for axis in (1, 2):
         length = sums.shape[axis]

@@ -43,5 +43,8 @@ def _resize(x: Tensor, like: Tensor) -> Tensor:
     if x.shape[2:] == like.shape[2:]:
         return x
     if x.shape[3] > width:
-        return F.adaptive_avg_pool2d(x, (height, width))
+        # An adaptive pool exports for one size only.
+        factor = int(x.shape[3] // width)
+        is_even = x.shape[2:] == (factor * height, factor * width)
+        return F.avg_pool2d(x, factor) if is_even else F.adaptive_avg_pool2d(x, (height, width))
     return F.interpolate(x, size=(height, width), mode="bilinear", align_corners=True)

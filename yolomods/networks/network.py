@@ -1,6 +1,5 @@
 """Builds a graph's layers and runs them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Self, cast
@@ -17,6 +16,7 @@ from yolomods.networks.node_layers import build_layer, is_built_in, run_head, ru
 from yolomods.networks.wiring import check_nodes
 from yolomods.networks.yolov8 import BACKBONE, BACKBONE_NODES
 from yolomods.precision import autocasts_to_float16, no_autocast
+from yolomods.sizes import check_sides, least_side
 from yolomods.spec import IMAGE, Graph, Node, producer
 
 
@@ -68,19 +68,11 @@ class Network(nn.Module):
 
     def check_size(self, *sides: int) -> None:
         """Refuse a picture size that the network cannot take."""
-        for side in sides:
-            if not hasattr(side, "__index__"):
-                raise UserError(f"The size must be one whole number, the side of a square, not {side!r}.")
-            if side % self.stride or side < self.min_size:
-                nearest = max(round(side / self.stride) * self.stride, self.min_size)
-                raise UserError(
-                    f"This network cannot take a size of {side}: each side must be a multiple of {self.stride}, "
-                    f"and at least {self.min_size}. The nearest is {nearest}."
-                )
+        check_sides(sides, self.stride, self.min_size)
 
     def least_side(self, pixels: int) -> int:
         """The shortest side that the network takes and that holds this many pixels."""
-        return math.ceil(max(pixels, self.min_size) / self.stride) * self.stride
+        return least_side(pixels, self.stride, self.min_size)
 
     def check_training_size(self, size: int) -> None:
         self.check_size(size)
@@ -104,16 +96,21 @@ class Network(nn.Module):
             if name not in known:
                 raise unknown_name("feature", name, known)
         found: dict[str, Any] = {}
-        maps: dict[str, Tensor] = {}
-        head, outputs = self.graph[-1], self._outputs(images)
+        outputs = self.outputs(images)
         while found.keys() != set(wanted):
-            name, output = next(outputs, None) or (head.name, run_head(head, self.head, self._inputs(head, maps)))
-            if name in head.inputs:
-                maps[name] = output
+            name, output = next(outputs)
             if name in wanted:
-                # A copy, because the next layer may work in place.
                 found[name] = output.clone() if isinstance(output, Tensor) else output
         return {name: found[name] for name in wanted}
+
+    def outputs(self, images: Tensor) -> Iterator[tuple[str, Any]]:
+        """The images, then each node's output as it is computed, the head's last. The next may change it in place."""
+        head, maps = self.graph[-1], {}
+        for name, output in self._outputs(images):
+            if name in head.inputs:
+                maps[name] = output
+            yield name, output
+        yield head.name, run_head(head, self.head, self._inputs(head, maps))
 
     def freeze(self, names: str | Sequence[str]) -> Self:
         """Keep these nodes as they are in training: their weights, and their batch norms' statistics.

@@ -27,6 +27,9 @@ class RunConfig:
     plugin: list[str] | None = None
     epochs: int = 100
     imgsz: int | None = None
+    tile: bool | int | None = None
+    tile_overlap: float | None = None
+    whole_picture: bool | None = None
     batch: int = 16
     recipe: str = DEFAULT_RECIPE
     optimizer: str | None = None

@@ -28,7 +28,9 @@ from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
 from yolomods.hardware import default_workers, in_process_group
 from yolomods.host import send
+from yolomods.inference.predictor import DEFAULT_IMGSZ
 from yolomods.model import Detector
+from yolomods.tiling import choose_tiling
 from yolomods.training.length import planned_epochs
 from yolomods.training.plan import early_sizes, mosaic_epochs
 from yolomods.training.recipe import make_recipe
@@ -55,8 +57,11 @@ class DetectionDataModule(LightningDataModule):
 
     Args:
         data: The data set's folder, `data.yaml` or COCO JSON file.
-        imgsz: The side of the square pictures that the network sees.
+        imgsz: The side of the square pictures that the network sees. By default a tile's, else 640.
         batch_size: Pictures per batch on each device.
+        tile: Train on crops and score in tiles: `True`, or their side in source pixels, which is scaled to `imgsz`.
+        tile_overlap: The part of a tile that its neighbour shares in scoring. By default 0.2.
+        whole_picture: With tiles, also train on and score the picture as a whole, for objects larger than a tile.
         augment: Augmentations to add to the recipe's or to adjust, such as `"rotation"` or `"mosaic(p=0.5)"`.
         workers: Loader processes per device. By default chosen from the number of cores.
         cache_gb: Memory per device for decoded training pictures, which its workers share. By default 2.
@@ -73,9 +78,12 @@ class DetectionDataModule(LightningDataModule):
     def __init__(
         self,
         data: str | Path | Dataset,
-        imgsz: int = 640,
+        imgsz: int | None = None,
         batch_size: int = 16,
         *,
+        tile: bool | int | None = None,
+        tile_overlap: float | None = None,
+        whole_picture: bool | None = None,
         augment: Sequence[str] = (),
         workers: int | None = None,
         cache_gb: float | None = None,
@@ -89,7 +97,9 @@ class DetectionDataModule(LightningDataModule):
         keep_copies: bool = False,
     ) -> None:
         super().__init__()
-        self.imgsz, self.batch_size, self.workers = imgsz, batch_size, workers
+        self.batch_size, self.workers = batch_size, workers
+        self._view_options = imgsz, tile, tile_overlap, whole_picture
+        self.tiling, self.imgsz = choose_tiling(tile, tile_overlap, whole_picture, imgsz, DEFAULT_IMGSZ)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         require_at_least(1, batch=batch_size)
         self.cache_gb = CACHE_GB if cache_gb is None else cache_gb
@@ -185,7 +195,14 @@ class DetectionDataModule(LightningDataModule):
             self.seed,
             cache_bytes=round(self.cache_gb * 2**30),
             workers=self._workers(),
+            tiling=self.tiling,
         )
+        if self.tiling:
+            spilled = f", of which {samples.cache.disk_bytes / 2**30:.1f} GB go into a temporary file once decoded"
+            rank_zero_info(
+                f"An epoch has {len(samples):,} crops of {self.tiling.side} px from {len(samples.split):,} pictures"
+                f"{spilled if samples.cache.disk_bytes else ''}."
+            )
         processes, rank = (trainer.world_size, trainer.global_rank) if trainer else (1, 0)
         # The sampler adds the epoch to its seed, of which 32 bits count, so seeds are spread far apart.
         sampler = EpochSampler(samples, processes, rank, seed=(self.seed << 24) % (2**32 - 5))
@@ -201,16 +218,23 @@ class DetectionDataModule(LightningDataModule):
         return loader
 
     def val_dataloader(self) -> DataLoader[Item]:
-        return self._loader(ScoringSamples(self._split("val"), self.imgsz))
+        return self._scoring_loader("val")
 
     def test_dataloader(self) -> DataLoader[Item]:
-        return self._loader(ScoringSamples(self._split("test"), self.imgsz))
+        return self._scoring_loader("test")
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if self.trainer and self.trainer.training and device.type != "cpu":
             # The assigner needs the labels on the host, where this keeps them too.
             batch = tree_map_only(torch.Tensor, lambda each: send(each, device), batch)
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def _scoring_loader(self, use: str) -> DataLoader[Item]:
+        tiling, imgsz = self.tiling, self.imgsz
+        model = getattr(self.trainer and self.trainer.lightning_module, "model", None)
+        if self.trainer and self.trainer.state.fn != "fit" and isinstance(model, Detector) and model.tiling:
+            tiling, imgsz = model.tiling_and_size(*self._view_options)
+        return self._loader(ScoringSamples(self._split(use), imgsz, tiling))
 
     def _split(self, use: str) -> Split:
         name = self.split_names[use]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from yolomods.evaluation.scores import Scores
 from yolomods.heads import DetectHead, Losses, Targets
 from yolomods.model import Detector
 from yolomods.precision import as_network_input
+from yolomods.tiling import Tiling
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
 from yolomods.training.checkpoint_state import read_state, recipe_state, write_state
@@ -187,6 +188,7 @@ class DetectionModule(LightningModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         imgsz = data.imgsz if isinstance(data, DetectionDataModule) else max(images.shape[2:])
         self.model.imgsz = self.averaged_model.imgsz = imgsz
+        self.model.tiling = self.averaged_model.tiling = data.tiling if isinstance(data, DetectionDataModule) else None
         if self._is_fresh and self.recipe.head_priors and isinstance(self.model.head, DetectHead):
             self.model.head.set_priors(imgsz)
         self._is_fresh = False
@@ -356,10 +358,12 @@ class DetectionModule(LightningModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         """What training tells the model besides weights. Spawned processes hand back only their state dict."""
-        return {"class_names": self.model.class_names, "imgsz": self.model.imgsz}
+        tiles = self.model.tiling and asdict(self.model.tiling)
+        return {"class_names": self.model.class_names, "imgsz": self.model.imgsz, "tiles": tiles}
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self.model.class_names, self.model.imgsz = state["class_names"], state["imgsz"]
+        self.model.tiling = Tiling(**state["tiles"]) if state.get("tiles") else None
 
     def _as_input(self, images: Tensor | Sequence[Tensor]) -> Tensor:
         if not isinstance(images, Tensor):

@@ -35,6 +35,6 @@ def advise(model: Detector, data: DetectionDataModule) -> None:
     advice = class_advice(data.dataset, name)
     if isinstance(head := model.head, DetectHead):
         reach = 2 * (head.bins - 1) * max(head.strides)
-        advice += size_advice(data.dataset.split(name), data.imgsz, min(head.strides), reach)
+        advice += size_advice(data.dataset.split(name), data.imgsz, min(head.strides), reach, data.tiling)
     for line in advice:
         rank_zero_warn(line)

@@ -73,11 +73,17 @@ def run_training(
         data = _data_for(config, place)
         data.refuses_changes = not allow_changed_data
         model = _model_for(config, data, checkpoint)
-        data.imgsz = model.size_or_default(config.imgsz)
+        data.tiling, data.imgsz = model.tiling_and_size(
+            config.imgsz, config.tile, config.tile_overlap, config.whole_picture
+        )
         model.check_training_size(data.imgsz)
         # Before any other process starts, so that the pictures are looked at once, and a mistake is reported once.
         data.select()
         record.config = replace(config, imgsz=data.imgsz)
+        if tiling := data.tiling:
+            record.config = replace(
+                record.config, tile=tiling.side, tile_overlap=tiling.overlap, whole_picture=tiling.whole_picture
+            )
         # For layers that draw random numbers as they train.
         torch.manual_seed(config.seed % 2**32)
 

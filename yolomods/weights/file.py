@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from yolomods.errors import UserError, first_line
 from yolomods.files import write_atomically
 from yolomods.precision import at_least_float32
 from yolomods.spec import Graph, graph_from_data, graph_to_data
+from yolomods.tiling import Tiling
 from yolomods.version import WEIGHTS_VERSION, __version__
 
 METADATA_KEY = "yolomods"
@@ -31,6 +32,7 @@ class StoredModel:
     imgsz: int | None
     origin: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    tiling: Tiling | None = None
 
 
 def write_safetensors(path: Path, model: StoredModel) -> None:
@@ -40,7 +42,7 @@ def write_safetensors(path: Path, model: StoredModel) -> None:
         "graph": graph_to_data(model.graph),
         "num_classes": model.num_classes,
         "class_names": model.class_names,
-        "preprocessing": {"imgsz": model.imgsz, **PREPROCESSING},
+        "preprocessing": {"imgsz": model.imgsz, "tiles": model.tiling and asdict(model.tiling), **PREPROCESSING},
         "origin": model.origin,
     }
     tensors = {
@@ -71,6 +73,7 @@ def read_safetensors(path: Path) -> StoredModel:
                 description["preprocessing"]["imgsz"],
                 _checked_origin(description["origin"]),
                 tensors,
+                Tiling(**tiles) if (tiles := description["preprocessing"].get("tiles")) else None,
             )
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: its description cannot be read ({first_line(error)}).") from error

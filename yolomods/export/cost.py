@@ -1,0 +1,46 @@
+"""The arithmetic and the time that an exported graph takes."""
+
+import math
+import time
+from collections.abc import Mapping
+from copy import deepcopy
+from statistics import median
+
+from onnx import ModelProto, helper
+
+from yolomods.export.graphs import CONVOLUTIONS, Array, Session, with_outputs
+
+PRODUCTS = (*CONVOLUTIONS, "MatMul", "Gemm")
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 3
+
+
+def graph_gflops(model: ModelProto, images: Array) -> float:
+    """For one picture, as `profile` counts: twice the multiply-adds of the convolutions and matrix products."""
+    model = deepcopy(model)
+    products = [
+        (each.op_type, *each.input[:2], each.output[0]) for each in model.graph.node if each.op_type in PRODUCTS
+    ]
+    names = {name: f"shape of {name}" for _, *tensors in products for name in tensors}
+    model.graph.node.extend(helper.make_node("Shape", [name], [shape]) for name, shape in names.items())
+    shapes, total = Session(with_outputs(model, names.values()))(images), 0
+    for kind, *tensors in products:
+        first, second, result = (shapes[names[name]].tolist() for name in tensors)
+        if kind in CONVOLUTIONS:
+            total += math.prod(result if kind == "Conv" else first) * math.prod(second[1:])
+        else:
+            total += math.prod(result) * (first[-1] if kind == "MatMul" else math.prod(first) // result[0])
+    return 2 * total / len(images) / 1e9
+
+
+def latencies(models: Mapping[str, ModelProto], images: Array) -> dict[str, float]:
+    """Median milliseconds a picture, taken in turns so that a disturbance meets all alike."""
+    sessions = {name: Session(model) for name, model in models.items()}
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for turn in range(MOST_ROUNDS + 1):
+        if turn > LEAST_ROUNDS and sum(map(sum, times.values())) > SECONDS:
+            break
+        for name, session in sessions.items():
+            began = time.perf_counter()
+            session(images)
+            times[name].append(time.perf_counter() - began)
+    return {name: 1000 * median(each[1:]) / len(images) for name, each in times.items()}

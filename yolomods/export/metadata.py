@@ -1,0 +1,52 @@
+"""What an ONNX file says about itself, as JSON under one metadata key."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from onnx import ModelProto, helper
+
+from yolomods.data.images import PREPROCESSING
+from yolomods.errors import UserError, first_line
+from yolomods.tiling import Tiling
+from yolomods.version import ONNX_VERSION, __version__, require_known_version
+from yolomods.weights.file import METADATA_KEY
+
+
+@dataclass(frozen=True)
+class Description:
+    """Each side of the input is a multiple of `stride`, from `min_size`. `nms` has the graph's own thresholds."""
+
+    model: str
+    num_classes: int
+    class_names: list[str] | None
+    imgsz: int
+    tiling: Tiling | None
+    stride: int
+    min_size: int
+    precision: str
+    nms: dict[str, float] | None = None
+    license: str | None = None
+
+
+def describe(model: ModelProto, description: Description) -> None:
+    values = {"format_version": ONNX_VERSION, **asdict(description)}
+    values["preprocessing"] = {"imgsz": values.pop("imgsz"), "tiles": values.pop("tiling"), **PREPROCESSING}
+    helper.set_model_props(model, {METADATA_KEY: json.dumps(values)})
+    model.producer_name, model.producer_version = "yolomods", __version__
+
+
+def description_of(model: ModelProto, file: object) -> Description:
+    text = next((each.value for each in model.metadata_props if each.key == METADATA_KEY), None)
+    if text is None:
+        raise UserError(f"{file} was not exported by yolomods: it does not say how its pictures are prepared.")
+    try:
+        values: dict[str, Any] = dict(json.loads(text))
+        require_known_version(values.pop("format_version"), ONNX_VERSION, file)
+        preprocessing = values.pop("preprocessing")
+        tiling = Tiling(**tiles) if (tiles := preprocessing["tiles"]) else None
+        return Description(**values, imgsz=preprocessing["imgsz"], tiling=tiling)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged: its description cannot be read ({first_line(error)}).") from error

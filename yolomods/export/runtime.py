@@ -1,0 +1,93 @@
+"""An exported file as a detector."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+from torch import Tensor
+
+from yolomods.boxes import Detections, suppress
+from yolomods.errors import UserError, first_line
+from yolomods.export.graphs import CPU, Session, messages_in, with_outputs
+from yolomods.export.metadata import Description, description_of
+from yolomods.export.suppression import DECODED
+from yolomods.hardware import parse_device
+from yolomods.inference.predictor import Predictor
+from yolomods.precision import as_network_input
+from yolomods.sizes import check_sides, least_side
+
+CUDA = "CUDAExecutionProvider"
+
+
+class OnnxDetector(Predictor):
+    """Has a `Detector`'s `predict`, and can be scored. The graph's own suppression, if it has one, is left out."""
+
+    def __init__(self, model: ModelProto, description: Description, providers: Any = CPU) -> None:
+        self.description, self.precision = description, description.precision
+        self.num_classes, self.class_names = description.num_classes, description.class_names
+        self.imgsz, self.tiling = description.imgsz, description.tiling
+        self.stride, self.min_size = description.stride, description.min_size
+        self.side = model.graph.input[0].type.tensor_type.shape.dim[2].dim_value or None
+        self._session = Session(with_outputs(model, DECODED) if description.nms else model, providers)
+
+    def check_size(self, *sides: int) -> None:
+        for side in sides:
+            if self.side and side != self.side:
+                raise UserError(f"This file was exported for a size of {self.side} alone, and cannot take {side}.")
+        check_sides(sides, self.stride, self.min_size)
+
+    def least_side(self, pixels: int) -> int:
+        return self.side or least_side(pixels, self.stride, self.min_size)
+
+    def decode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """A uint8 or float batch of any length as `Detector.decode`'s boxes and scores."""
+        batch, outputs = self._session.batch or len(images), []
+        for part in as_network_input(images.cpu()).split(batch):
+            filled = torch.cat((part, part.new_zeros(batch - len(part), *part.shape[1:]))).contiguous()
+            outputs.append([torch.from_numpy(each[: len(part)]) for each in self._session(filled.numpy()).values()])
+        boxes, scores = map(torch.cat, zip(*outputs, strict=True))
+        return boxes, scores
+
+    def detect(
+        self, images: Tensor, *, conf: float, iou: float, max_det: int | None = None, multi_label: bool = False
+    ) -> list[Detections]:
+        return [
+            suppress(*each, conf=conf, iou=iou, max_det=max_det, multi_label=multi_label)
+            for each in zip(*self.decode(images), strict=True)
+        ]
+
+    def require_precision(self, precision: str | None) -> None:
+        if precision not in (None, self.precision):
+            raise UserError(f"This file computes in {self.precision}, as it was exported. Leave out the precision.")
+
+    def _quickest_detect(self, precision: str | None) -> Callable[..., list[Detections]]:
+        self.require_precision(precision)
+        return self.detect
+
+
+def load_onnx(path: str | Path, device: str | None = None) -> OnnxDetector:
+    """Open a file from `yolomods export`. By default it runs on a CUDA GPU if ONNX Runtime has one, else the CPU."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no ONNX file at {path}.")
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        raise UserError(f"{path} is damaged, or is not an ONNX file.") from error
+    description = description_of(model, path)
+    if any(part.DESCRIPTOR.name == "TensorProto" and part.external_data for part in messages_in(model)):
+        raise UserError(f"{path} refers to other files, which an export never does.")
+    target, has_cuda = parse_device(device), CUDA in onnxruntime.get_available_providers()
+    if device and target.type != "cpu" and not (target.type == "cuda" and has_cuda):
+        raise UserError(f"This ONNX Runtime cannot use '{device}'. For CUDA, install onnxruntime-gpu in its place.")
+    providers = [(CUDA, {"device_id": target.index}), *CPU] if target.type == "cuda" and has_cuda else CPU
+    try:
+        return OnnxDetector(model, description, providers)
+    except Exception as error:
+        # ONNX Runtime's errors share no base class.
+        raise UserError(f"ONNX Runtime cannot open {path}: {first_line(error)}") from error

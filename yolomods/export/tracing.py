@@ -1,0 +1,151 @@
+"""A detector as an ONNX graph that also shows each node's output, so that a fault can be placed."""
+
+import io
+import logging
+import re
+import warnings
+from ast import literal_eval
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any, NamedTuple
+
+import torch
+from onnx import GraphProto, ModelProto
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from yolomods.errors import UserError, first_line, place_in_own_code
+from yolomods.export.graphs import INPUT, OUTPUTS, PROBE, messages_in
+from yolomods.model import Detector
+from yolomods.spec import IMAGE, producer
+
+OPSET = 18
+# The oldest that holds this opset, so that older runtimes open the file.
+IR_VERSION = 8
+SCOPE = "model.nodes."
+DECODING = "decoding"
+
+
+class Shape(NamedTuple):
+    """What a file takes. `None` is any."""
+
+    batch: int | None = None
+    side: int | None = None
+
+
+class Probed(nn.Module):
+    """Images to `boxes`, `scores` and each node's output, by name."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        nodes, free = {}, _free_axes(images)
+        waiting = dict.fromkeys(node.name for node in self.model.graph)
+        try:
+            for name, output in self.model.outputs(images):
+                if _free_axes(images) != free:
+                    what = ("a fixed batch", "--batch 1") if 0 in free - _free_axes(images) else ("one size", "--fixed")
+                    raise UserError("The node '{}' exports only for {}. Add {}.".format(producer(name), *what))
+                waiting.pop(producer(name), None)
+                if name != IMAGE and isinstance(output, Tensor):
+                    nodes[PROBE + name] = output if torch.compiler.is_exporting() else output.clone()
+            return dict(zip(OUTPUTS, self.model.decode(output), strict=True)) | nodes
+        except UserError:
+            raise
+        except Exception as error:
+            name = next(iter(waiting), self.model.graph[-1].name)
+            raise UserError(
+                f"The node '{name}' cannot be exported{place_in_own_code(error)}: {first_line(error)}"
+            ) from error
+
+
+def export_program(model: Detector, shape: Shape) -> ExportedProgram:
+    """For a model that is folded, and in float32 on the CPU."""
+    least = max(model.min_size // model.stride, 2)
+    # Large, odd and unequal, so that no side is taken for a special case or for another.
+    sides = [shape.side or model.stride * (least + more) for more in (5, 9)]
+    axes: dict[int, Any] = {} if shape.batch else {0: Dim.AUTO}
+    if not shape.side:
+        axes |= {axis: model.stride * Dim(name, min=least) for axis, name in ((2, "rows"), (3, "columns"))}
+    example = torch.zeros(shape.batch or 2, 3, *sides)
+    return torch.export.export(
+        Probed(model).eval(), (example,), dynamic_shapes=(axes,), prefer_deferred_runtime_asserts_over_guards=True
+    )
+
+
+def trace(model: Detector, shape: Shape) -> ModelProto:
+    names = [*OUTPUTS, *(PROBE + name for name in model.shapes if name != IMAGE)]
+    try:
+        with _quiet():
+            program = export_program(model, shape)
+            exported = torch.onnx.export(
+                program, input_names=[INPUT], output_names=names, opset_version=OPSET, dynamo=True, verbose=False
+            )
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(_explain(error)) from error
+    assert exported is not None
+    proto: ModelProto = exported.model_proto
+    _name_operators(proto.graph)
+    _name_axes(proto.graph)
+    _remove_notes(proto)
+    proto.ir_version = IR_VERSION
+    return proto
+
+
+def _free_axes(images: Tensor) -> set[int]:
+    sides: Any = images.shape
+    return {axis for axis, side in enumerate(sides) if isinstance(side, torch.SymInt) and side.node.expr.free_symbols}
+
+
+def _explain(error: BaseException) -> str:
+    """The exporter's innermost reason, and the node that its messages mention."""
+    texts = [str(error)]
+    while error.__cause__:
+        texts.append(str(error := error.__cause__))
+    node = re.search(rf"{re.escape(SCOPE)}([\w-]+)", " ".join(texts))
+    what = f"The node '{node[1]}'" if node else "The model"
+    return f"{what} cannot be exported: {first_line(error)[:300]}"
+
+
+def _name_operators(graph: GraphProto) -> None:
+    place = DECODING
+    for number, operator in enumerate(graph.node):
+        notes = {each.key: each.value for each in operator.metadata_props}
+        # The optimiser's own operators have no scope, and belong with the one before.
+        if scopes := notes.get("pkg.torch.onnx.name_scopes"):
+            paths = [each.removeprefix(SCOPE) for each in literal_eval(scopes) if each.startswith(SCOPE)]
+            place = paths[-1].replace(".", "/") if paths else DECODING
+        operator.name = f"{place}/{operator.op_type}_{number}"
+
+
+def _name_axes(graph: GraphProto) -> None:
+    del graph.value_info[:]
+    axes = {INPUT: ("batch", "", "height", "width"), **dict.fromkeys(OUTPUTS, ("batch", "anchors", ""))}
+    for value in (*graph.input, *graph.output):
+        if value.name not in axes:
+            value.type.tensor_type.ClearField("shape")
+        for axis, name in zip(value.type.tensor_type.shape.dim, axes.get(value.name, ()), strict=False):
+            if axis.dim_param:
+                axis.dim_param = name
+
+
+def _remove_notes(model: ModelProto) -> None:
+    """They hold stack traces, and so local paths."""
+    for part in messages_in(model):
+        for field in {"metadata_props", "doc_string"}.intersection(part.DESCRIPTOR.fields_by_name):
+            part.ClearField(field)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,119 @@
+"""Compares a graph in ONNX Runtime with its model in PyTorch, node by node."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from onnx import ModelProto
+from torch import Tensor
+from torch.nn import functional as F
+
+from yolomods.errors import UserError, first_line
+from yolomods.export.graphs import OUTPUTS, PROBE, Array, Session, with_outputs
+from yolomods.export.tracing import Probed, Shape
+from yolomods.model import Detector
+from yolomods.spec import producer
+
+# A tensor may differ by this many times what it does when the pixels are disturbed by `Tolerance.rounding`.
+NOISE_FACTOR = 20
+# Of the second size. Past it, a check costs memory and shows nothing new.
+LARGEST_SECOND_SIDE = 320
+
+Case = tuple[int, int, int]
+
+
+class Tolerance(NamedTuple):
+    share: float
+    """Of a tensor's largest value."""
+    rounding: float
+
+
+FLOAT32, FLOAT16 = Tolerance(2e-4, 1e-6), Tolerance(2e-2, 1e-3)
+
+
+class WrongExport(UserError):
+    """The graph does not compute what the model does."""
+
+
+def cases_for(model: Detector, shape: Shape, imgsz: int) -> list[Case]:
+    """(batch, height, width): the usual one and, as far as the file takes them, another size and batch."""
+    height = model.least_side(min(imgsz - model.stride, LARGEST_SECOND_SIDE))
+    second = (shape.side, shape.side) if shape.side else (height, height + 3 * model.stride)
+    return list(dict.fromkeys([(shape.batch or 1, imgsz, imgsz), (shape.batch or 3, *second)]))
+
+
+def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: Tolerance) -> dict[str, float]:
+    """Raise `WrongExport`, or return the largest differences in `boxes` and `scores`."""
+    names = [each.name for each in probed.graph.output]
+    in_order = [*(name for name in names if name not in OUTPUTS), *OUTPUTS]
+    largest = dict.fromkeys(OUTPUTS, 0.0)
+    for case in cases:
+        images = check_pictures(*case)
+        expected, noisy = _outputs(model, images), None
+        # Also without the nodes' outputs, as the file will be: the runtime then optimises it differently.
+        for found in (_run(model, each, images, in_order) for each in (probed, with_outputs(probed, OUTPUTS))):
+            for name in filter(found.__contains__, in_order):
+                if not np.isfinite(expected[name]).all():
+                    raise UserError(
+                        f"{_subject(model, name)} is not finite in PyTorch itself, so nothing was exported."
+                    )
+                if found[name].shape != expected[name].shape:
+                    raise _wrong(model, name, case, f"has the shape {found[name].shape}, not {expected[name].shape}")
+                difference, scale = _largest(found[name] - expected[name]), _largest(expected[name])
+                if not difference <= tolerance.share * scale:
+                    noisy = noisy or _outputs(model, _disturbed(images, tolerance.rounding))
+                    if not difference <= tolerance.share * scale + NOISE_FACTOR * _largest(
+                        noisy[name] - expected[name]
+                    ):
+                        raise _wrong(model, name, case, f"differs by {difference:.3g}, in values up to {scale:.3g}")
+                if name in largest:
+                    largest[name] = max(largest[name], difference)
+    return largest
+
+
+def check_pictures(batch: int, height: int, width: int) -> Tensor:
+    """Blotches of every size, in colours that differ between pictures: plain noise has one mean everywhere."""
+    generator = torch.Generator().manual_seed(0)
+    layers = (torch.rand(batch, 3, cells, cells, generator=generator) - 0.5 for cells in (1, 3, 11, 37, 128))
+    return (0.5 + 0.5 * torch.stack([F.interpolate(each, (height, width)) for each in layers]).sum(0)).clamp(0, 1)
+
+
+def _run(model: Detector, graph: ModelProto, images: Tensor, in_order: list[str]) -> Mapping[str, Array]:
+    try:
+        return Session(graph)(images.numpy())
+    except Exception as error:
+        # ONNX Runtime's errors share no base class. The first output that cannot be computed is the cause.
+        for name in in_order:
+            try:
+                Session(with_outputs(graph, [name]))(images.numpy())
+            except Exception:
+                break
+        case = len(images), images.shape[2], images.shape[3]
+        raise _wrong(model, name, case, f"cannot be computed ({first_line(error)[:300]})") from error
+
+
+@torch.no_grad()
+def _outputs(model: Detector, images: Tensor) -> dict[str, Array]:
+    return {name: each.numpy() for name, each in Probed(model)(images.clone()).items()}
+
+
+def _disturbed(images: Tensor, rounding: float) -> Tensor:
+    return images * (1 + rounding * torch.randn(images.shape, generator=torch.Generator().manual_seed(1)))
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max())
+
+
+def _subject(model: Detector, name: str) -> str:
+    node = model.graph[-1].name if name in OUTPUTS else producer(name.removeprefix(PROBE))
+    layer = next(each.layer for each in model.graph if each.name == node)
+    return f"The output {f'{name!r} ' * (name in OUTPUTS)}of the node '{node}' ({layer})"
+
+
+def _wrong(model: Detector, name: str, case: Case, how: str) -> WrongExport:
+    return WrongExport(
+        f"The export is wrong, and was not kept. {_subject(model, name)} is the first to part from PyTorch: "
+        f"for {case[0]} picture(s) of {case[2]} x {case[1]} px, it {how}."
+    )

@@ -1,0 +1,146 @@
+"""What a detector does with pictures and class names, whether PyTorch or ONNX Runtime runs its network."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from yolomods.boxes import Detections, select
+from yolomods.data.images import Picture
+from yolomods.data.text import clean_name
+from yolomods.errors import UserError, listed, require_at_least
+from yolomods.inference.pictures import detect_in_pictures
+from yolomods.inference.tiles import detect_in_tiles
+from yolomods.tiling import Tiling, choose_tiling
+
+DEFAULT_IMGSZ = 640
+CONF, IOU = 0.25, 0.7
+
+
+class Predictor:
+    """`class_names`, `imgsz` and `tiling` are what it was trained with, or `None`."""
+
+    num_classes: int
+    class_names: list[str] | None
+    imgsz: int | None
+    tiling: Tiling | None = None
+
+    @abstractmethod
+    def check_size(self, *sides: int) -> None: ...
+
+    @abstractmethod
+    def least_side(self, pixels: int) -> int: ...
+
+    @abstractmethod
+    def detect(
+        self, images: Tensor, *, conf: float, iou: float, max_det: int | None = None, multi_label: bool = False
+    ) -> list[Detections]: ...
+
+    @abstractmethod
+    def _quickest_detect(self, precision: str | None) -> Callable[..., list[Detections]]: ...
+
+    def predict(
+        self,
+        pictures: Picture | Iterable[Picture],
+        imgsz: int | None = None,
+        conf: float = CONF,
+        iou: float = IOU,
+        *,
+        classes: Collection[int | str] | None = None,
+        max_det: int | None = None,
+        batch_size: int = 8,
+        precision: str | None = None,
+        tile: bool | int | None = None,
+        tile_overlap: float | None = None,
+        whole_picture: bool | None = None,
+    ) -> list[Detections]:
+        """For each path, PIL image or RGB array: `boxes` in its own pixels, `scores` and `labels`, on the CPU.
+
+        `imgsz` defaults to the size trained at, else 640. `classes` keeps only those names or numbers.
+        `precision` defaults to the fastest that the device has natively.
+        `tile` is `True`, `False` or a side in source pixels. It and its two options default to what was trained with.
+        """
+        if isinstance(pictures, str | Path | Image.Image | Tensor) or (
+            isinstance(pictures, np.ndarray) and pictures.ndim != 4
+        ):
+            pictures = [cast(Picture, pictures)]
+        tiling, imgsz = self.tiling_and_size(imgsz, tile, tile_overlap, whole_picture)
+        require_thresholds(conf, iou)
+        require_at_least(1, batch=batch_size, max_det=max_det)
+        wanted = None if classes is None else torch.tensor(self.labels_of(classes))
+        detect = partial(self._quickest_detect(precision), conf=conf, iou=iou)
+        all_found: Iterator[Detections]
+        if tiling:
+            all_found = (detect_in_tiles(detect, each, tiling, imgsz, batch_size, self.least_side) for each in pictures)
+        else:
+            all_found = detect_in_pictures(detect, pictures, imgsz, batch_size, self.least_side)
+        results = []
+        for found in all_found:
+            if wanted is not None:
+                found = select(found, torch.isin(found["labels"], wanted))
+            if max_det is not None and len(found["labels"]) > max_det:
+                warnings.warn(f"max_det={max_det} cuts a picture's {len(found['labels'])} detections.", stacklevel=2)
+            results.append(select(found, slice(max_det)))
+        return results
+
+    def tiling_and_size(
+        self,
+        imgsz: int | None = None,
+        tile: bool | int | None = None,
+        tile_overlap: float | None = None,
+        whole_picture: bool | None = None,
+    ) -> tuple[Tiling | None, int]:
+        """How pictures are shown to the network under these options of `predict`."""
+        usual = self.imgsz or DEFAULT_IMGSZ
+        if imgsz is not None:
+            self.check_size(imgsz)
+        tiling, size = choose_tiling(tile, tile_overlap, whole_picture, imgsz, usual, self.tiling)
+        self.check_size(size)
+        return tiling, size
+
+    def size_or_default(self, imgsz: int | None) -> int:
+        size = (self.imgsz or DEFAULT_IMGSZ) if imgsz is None else imgsz
+        self.check_size(size)
+        return size
+
+    @property
+    def label_names(self) -> list[str]:
+        """A text for each label: the class's name, or its number where it has none."""
+        return self.class_names or [str(label) for label in range(self.num_classes)]
+
+    def labels_of(self, classes: Collection[int | str]) -> list[int]:
+        """The labels of classes given by name or by number."""
+        known = {str(label): label for label in range(self.num_classes)}
+        names = {name: label for label, name in enumerate(self.label_names)}
+        labels = []
+        for each in [classes] if isinstance(classes, str) else classes:
+            label = names.get(each, known.get(each)) if isinstance(each, str) else known.get(str(each))
+            if label is None:
+                raise UserError(f"The model has no class '{each}'. Its classes are: {listed(self.label_names, 20)}.")
+            labels.append(label)
+        return labels
+
+    def class_order(self, num_classes: int, class_names: Sequence[str] | None) -> list[int]:
+        """For each of this model's labels, a data set's label for the same class. Refuses other classes."""
+        ours, theirs = (each and list(map(clean_name, each)) for each in (self.class_names, class_names))
+        if num_classes == self.num_classes:
+            if not ours or not theirs or ours == theirs:
+                return list(range(num_classes))
+            if set(ours) == set(theirs) and len(set(ours)) == num_classes:
+                return [theirs.index(name) for name in ours]
+        raise UserError(
+            f"The model and the data have different classes: the model has {self.num_classes} "
+            f"({listed(ours or ['unnamed'])}), the data {num_classes} ({listed(theirs or ['unnamed'])})."
+        )
+
+
+def require_thresholds(conf: float, iou: float) -> None:
+    if not (0 <= conf <= 1 and 0 <= iou <= 1):
+        raise UserError(f"conf and iou must be from 0 to 1, not {conf} and {iou}.")
