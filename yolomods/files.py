@@ -55,8 +55,25 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
-    csv.writer(text).writerows([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text).writerows(map(_cells, rows))
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+class CsvStream:
+    """As `write_csv`, a row at a time, so that another program can follow it."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("w", 1, "utf-8", "backslashreplace", "")
+
+    def write(self, row: Iterable[object]) -> None:
+        csv.writer(self._file).writerow(_cells(row))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _cells(row: Iterable[object]) -> list[object]:
+    return [_as_text(cell) if isinstance(cell, str) else cell for cell in row]
 
 
 def _as_text(cell: str) -> str:

@@ -31,6 +31,10 @@ def families_for(texts: Sequence[str]) -> list[str]:
 
 @cache
 def _installed() -> list[str]:
+    # Matplotlib's list is from its first use, and lacks what has been installed since.
+    for file in sorted(set(font_manager.findSystemFonts()) - {font.fname for font in font_manager.fontManager.ttflist}):
+        with suppress(OSError, RuntimeError, ValueError):
+            font_manager.fontManager.addfont(file)
     fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: (font.style != "normal", font.weight != 400))
     # Matplotlib's "Last Resort" has a placeholder for every letter.
     return list(dict.fromkeys(font.fname for font in fonts if "lastresort" not in font.name.replace(" ", "").lower()))

@@ -15,11 +15,13 @@ MAX_THREADS = 8
 ITEMS_PER_TASK = 16
 
 
-def progress(items: Iterable[Item], description: str, unit: str = "picture") -> Iterator[Item]:
+def progress(
+    items: Iterable[Item], description: str, unit: str = "picture", total: int | None = None
+) -> Iterator[Item]:
     """Yield the items, with a bar on standard error once the loop has taken a second."""
     # A log file keeps every redrawing.
     pause = 0.1 if sys.stderr.isatty() else 5
-    return iter(tqdm(items, desc=description, unit=unit, delay=1, leave=False, mininterval=pause))
+    return iter(tqdm(items, description, total, unit=unit, delay=1, leave=False, mininterval=pause))
 
 
 def in_threads(

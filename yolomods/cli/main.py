@@ -19,7 +19,9 @@ COMMANDS = {
     "split": "Divide a data set into train, val and test, copying nothing.",
     "train": "Train a detector on labelled pictures.",
     "val": "Score trained weights.",
-    "predict": "Find objects in a picture or a folder.",
+    "predict": "Find and count objects in pictures, videos or a camera's stream.",
+    "export": "Write a verified ONNX file, in float32, float16 or INT8.",
+    "heatmap": "Draw where a node looks, for one model or several side by side.",
     "profile": "Measure and draw a network: parameters, FLOPs and latency, by node.",
     "list": "Name the models, mods, layers and other parts, or a model's nodes.",
 }

@@ -1,51 +1,75 @@
 """`yolomods predict`."""
 
 import logging
-from collections import Counter
-from collections.abc import Container
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from yolomods.build import load_model
-from yolomods.data.images import SUFFIXES, is_picture, read_picture
-from yolomods.errors import UserError, listed
-from yolomods.files import OutputFolder, write_csv, write_json
-from yolomods.hardware import parse_device, parse_precision, set_threads
-from yolomods.inference.drawing import draw_boxes
-from yolomods.inference.results import coco_results
+from rich.table import Column
+
+from yolomods.cli.failures import as_list, report_failures
+from yolomods.cli.tables import print_table
+from yolomods.cli.trained_model import open_model
+from yolomods.errors import UserError, listed, require_at_least, unknown_name
+from yolomods.field.counting import require_line
+from yolomods.field.label_writers import LABEL_FORMATS
+from yolomods.field.results_folder import ResultsFolder, Wanted
+from yolomods.field.sources import list_sources
+from yolomods.field.streaming import Stream
+from yolomods.files import OutputFolder
+from yolomods.fonts import font_for
+from yolomods.hardware import set_threads
 from yolomods.plugins import load_plugins
-from yolomods.progress import progress
-from yolomods.walking import walk
+
+GPU_BATCH = 8
 
 log = logging.getLogger("yolomods")
 
 
 def predict(
     weights: str | Path,
-    source: str | Path,
+    source: list[str] | str | Path | int,
     *,
     conf: float = 0.25,
     iou: float = 0.7,
     classes: list[str] | None = None,
     imgsz: int | None = None,
+    tile: bool | int | None = None,
+    tile_overlap: float | None = None,
+    whole_picture: bool | None = None,
     max_det: int | None = None,
+    draw: bool = True,
+    labels: list[str] | None = None,
+    line: list[float] | None = None,
+    frame_step: int = 1,
+    max_frames: int | None = None,
     out: str | Path | None = None,
+    batch: int | None = None,
     device: str | None = None,
     precision: str | None = None,
     threads: int | None = None,
     plugin: list[str] | None = None,
 ) -> Path:
-    """Find objects in a picture or a folder, and draw, list and count them.
+    """Find objects in pictures, videos or a camera's stream, and draw, list and count them.
 
     Args:
-        weights: A .safetensors file, or an Ultralytics YOLOv8 .pt.
-        source: A picture, or a folder of pictures with its subfolders.
+        weights: A .safetensors file, an exported .onnx, or an Ultralytics YOLOv8 .pt.
+        source: Pictures, videos, folders with their subfolders, patterns such as 'a/**/*.jpg', or a camera's number.
         conf: The lowest score to keep.
         iou: Of two boxes of one class that overlap by more than this, the weaker is dropped.
         classes: Keep only these classes, by name or number.
         imgsz: The side of the square that pictures are fitted into. Default: the size trained at, else 640.
+        tile: Work in overlapping tiles. A number is their side in source pixels. Default: as the model was trained.
+        tile_overlap: The part of a tile that its neighbour shares. Default: as trained, else 0.2.
+        whole_picture: With tiles, also look for large objects in the picture as a whole. Default: as trained.
         max_det: Keep at most this many a picture, with a warning where that cuts. Default: no limit.
+        draw: Write each picture or video with its boxes. Default: yes.
+        labels: Also write yolo or voc label files, to correct in a labelling tool. A video's frames come with them.
+        line: Count each object that crosses this line in a video: x1 y1 x2 y2, in pixels or as parts from 0 to 1.
+        frame_step: Use every this many frames of a video.
+        max_frames: Stop each video, or the camera, after using this many frames.
         out: A new or empty folder for the results. Default: runs/predict, numbered.
+        batch: Pictures or tiles at a time. Default: 8 on a GPU, else 1.
         device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
         precision: float32, bfloat16 or float16. Default: the fastest that the hardware has natively.
         threads: CPU threads. Default: PyTorch's choice.
@@ -55,65 +79,49 @@ def predict(
         The folder of results.
     """
     load_plugins(plugin)
-    place, source = OutputFolder.of(out, "predict"), Path(source).expanduser()
-    place.check([source])
-    pictures, others = _list_source(source)
+    require_at_least(1, frame_step=frame_step, max_frames=max_frames, batch=batch)
+    label_formats = list(dict.fromkeys(as_list(labels or ())))
+    for each in label_formats:
+        if each not in LABEL_FORMATS:
+            raise unknown_name("label format", each, LABEL_FORMATS)
+    place, listing = OutputFolder.of(out, "predict"), list_sources(as_list(source))
+    place.check(listing.inputs)
+    if line is not None:
+        require_line(line)
+        if not any(each.is_video for each in listing.sources):
+            raise UserError("--line counts in a video or a camera's stream, and the source has only pictures.")
     set_threads(threads)
-    model = load_model(weights).to(target := parse_device(device))
-    names = model.label_names
-    labels = list(range(len(names))) if classes is None else model.labels_of(classes)
-
-    folder, results, counts, unreadable = None, [], {}, []
-    options: dict[str, Any] = {"imgsz": imgsz, "conf": conf, "iou": iou, "classes": classes, "max_det": max_det}
-    options["precision"] = precision = parse_precision(precision, target)
+    model, target, precision = open_model(weights, device, precision)
+    batch, names = batch or (1 if target.type == "cpu" else GPU_BATCH), model.label_names
+    options: dict[str, Any] = {"tile": tile, "tile_overlap": tile_overlap, "whole_picture": whole_picture}
+    tiling, _ = model.tiling_and_size(imgsz, **options)
+    options |= {"classes": classes, "max_det": max_det, "batch_size": batch, "precision": precision}
+    options |= {"imgsz": imgsz, "conf": conf, "iou": iou}
+    find = partial(model.predict, **options)
     # With no pictures, this only checks the options.
-    model.predict([], **options)
-    for image_id, (name, path) in enumerate(progress(pictures.items(), "Predicting")):
-        try:
-            picture = read_picture(path)
-        except UserError as error:
-            unreadable.append(str(error))
-            continue
-        # From the path, not `picture`: a large JPEG is then decoded at reduced size, exactly as in scoring.
-        (found,) = model.predict([path], **options)
-        results += coco_results(found, image_id, name)
-        counts[name] = Counter(found["labels"].tolist())
-        folder = folder or place.claim()
-        drawn = folder / "pictures" / _drawn_name(name, pictures)
-        drawn.parent.mkdir(parents=True, exist_ok=True)
-        boxes, scores = found["boxes"].tolist(), found["scores"].tolist()
-        draw_boxes(picture, boxes, found["labels"].tolist(), names, scores).save(drawn, quality=90)
+    find([])
+    shown = list(range(len(names))) if classes is None else model.labels_of(classes)
+    if draw and (undrawable := [names[label] for label in shown if not font_for(names[label])]):
+        log.warning(
+            "No installed font has the letters of %s, so numbers are drawn. The Noto fonts do.", listed(undrawable)
+        )
 
-    if folder is None:
-        raise UserError(unreadable[0])
-    write_json(folder / "predictions.json", results, indent=None)
-    rows = ([name, *(count[label] for label in labels), count.total()] for name, count in counts.items())
-    write_csv(folder / "counts.csv", [["file_name", *(names[label] for label in labels), "total"], *rows])
-    print(f"Found {len(results)} objects in {len(counts)} picture(s), computing in {precision}.")
-    print(f"The drawn pictures are in {folder / 'pictures'}.")
-    if others:
-        log.warning("Files of other kinds were skipped: %s.", listed(f"{n} {suffix}" for suffix, n in others.items()))
-    if unreadable:
-        raise UserError(f"{len(unreadable)} picture(s) were left out. {listed(unreadable, 3)}")
-    return folder
-
-
-def _list_source(source: Path) -> tuple[dict[str, Path], Counter[str]]:
-    """Each picture under its path within the source, and how many other files there are of each suffix."""
-    if source.is_file():
-        return {source.name: source}, Counter()
-    if not source.exists():
-        raise UserError(f"There is no picture or folder at {source}.")
-    files = list(map(Path, walk(source).files))
-    pictures = {file.relative_to(source).as_posix(): file for file in files if is_picture(file)}
-    if not pictures:
-        raise UserError(f"There are no pictures in {source}, of the kinds {listed(sorted(SUFFIXES), 20)}.")
-    return pictures, Counter(file.suffix.lower() for file in files if not is_picture(file))
-
-
-def _drawn_name(name: str, taken: Container[str]) -> str:
-    """A JPEG's or PNG's own name. Any other picture's gains `.jpg`, so that `a.bmp` and `a.jpg` do not collide."""
-    drawn = name
-    while not drawn.lower().endswith((".jpg", ".jpeg", ".png")) or (drawn != name and drawn in taken):
-        drawn += ".jpg"
-    return drawn
+    with ResultsFolder(place, listing.sources, Wanted(names, shown, draw, label_formats, bool(line))) as results:
+        stream = Stream(find, results, bool(tiling), 1 if tiling else batch, line, frame_step, max_frames)
+        stream.run(listing.sources)
+    if results.folder:
+        seen = [
+            f"{count} {kind}(s)" for kind, count in (("picture", results.pictures), ("frame", results.frames)) if count
+        ]
+        how = f"computing in {precision}" + (f", in {tiling}" if tiling else "")
+        print(f"Found {results.objects} objects in {' and '.join(seen)}, {how}.")
+        if line:
+            rows = [[names[label], f"{results.crossed[label]:,}"] for label in shown]
+            columns: list[Any] = ["Class", Column("Objects", justify="right")]
+            print_table("Across the line", columns, rows, ["Total", f"{results.crossed.total():,}"])
+        print(f"The results are in {results.folder}.")
+    if listing.others:
+        log.warning(
+            "Files of other kinds were skipped: %s.", listed(f"{n} {kind}" for kind, n in listing.others.items())
+        )
+    return report_failures(results.folder, listing.failures + stream.failures)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from yolomods.export.calibration import Seen
-from yolomods.export.graphs import CONVOLUTIONS, before_last_convolutions, node_of, set_operators
+from yolomods.export.graphs import CONVOLUTIONS, before_last_convolutions, set_operators
 
 # A sixteenth of float16's range, because real pictures may give more than the samples did.
 LARGEST = 4096
@@ -20,7 +20,7 @@ SAFE = {
 
 
 def in_half(model: ModelProto, seen: Mapping[str, Seen], unbounded: Collection[str] = ()) -> ModelProto:
-    """Inputs, outputs, reductions and decoding stay float32. So do the products of the `unbounded` nodes."""
+    """Inputs, outputs, reductions and decoding stay float32. So do the products of the `unbounded` layers."""
     model = deepcopy(model)
     weights = {each.name: each for each in model.graph.initializer if each.data_type == TensorProto.FLOAT}
     largest = {name: max(-each.lows.min(), each.highs.max()) for name, each in seen.items()}
@@ -45,7 +45,7 @@ def in_half(model: ModelProto, seen: Mapping[str, Seen], unbounded: Collection[s
     for operator in deepcopy(model.graph.node):
         values = [name for name in operator.input[: SAFE.get(operator.op_type, 0)] if name]
         is_convolution = operator.op_type in CONVOLUTIONS
-        is_product = operator.op_type == "Mul" and node_of(operator) in unbounded and "/" not in _path(operator)
+        is_product = operator.op_type == "Mul" and operator.name.rpartition("/")[0] in unbounded
         is_large = is_product or not products.isdisjoint(values)
         if is_large and not is_convolution:
             products.update(operator.output)
@@ -62,10 +62,6 @@ def in_half(model: ModelProto, seen: Mapping[str, Seen], unbounded: Collection[s
         converted(output.name, to_half=False)
     set_operators(model, operators)
     return model
-
-
-def _path(operator: NodeProto) -> str:
-    return operator.name.partition("/")[2]
 
 
 def _are_maps(names: Iterable[str], seen: Mapping[str, Seen]) -> bool:

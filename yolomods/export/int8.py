@@ -139,15 +139,17 @@ class _Writer:
         self.operators.append(helper.make_node(kind, inputs, [output], f"int8/{output}", **attributes))
 
 
-def pack_floats(model: ModelProto) -> None:
+def pack_floats(model: ModelProto) -> ModelProto:
     """Store the large weights that stay float in 16 bits. A runtime widens them once, as it opens the file."""
-    casts = []
+    casts, body = [], before_last_convolutions(model)
+    # Not the anchors of a fixed size, which need all of their digits.
+    weights = {name for each in model.graph.node if each.name in body for name in each.input}
     for stored in model.graph.initializer:
         values = numpy_helper.to_array(stored)
-        # Anchors and other constants, which need all of their digits, are of lower rank.
-        is_kernel = values.dtype == np.float32 and values.ndim == 4 and values.size >= LEAST_PACKED
-        if is_kernel and 1e-3 < np.abs(values).max() < 1e4:
+        is_kernel = values.dtype == np.float32 and values.ndim > 1 and values.size >= LEAST_PACKED
+        if stored.name in weights and is_kernel and 1e-3 < np.abs(values).max() < 1e4:
             name, packed = stored.name, f"{stored.name}:half"
             casts.append(helper.make_node("Cast", [packed], [name], f"cast/{packed}", to=TensorProto.FLOAT))
             stored.CopyFrom(numpy_helper.from_array(values.astype(np.float16), packed))
     set_operators(model, [*casts, *model.graph.node])
+    return model

@@ -105,7 +105,8 @@ def _explain(error: BaseException) -> str:
     """The exporter's innermost reason, and the node that its messages mention."""
     texts = [str(error)]
     while error.__cause__:
-        texts.append(str(error := error.__cause__))
+        error = error.__cause__
+        texts.append(str(error))
     node = re.search(rf"{re.escape(SCOPE)}([\w-]+)", " ".join(texts))
     what = f"The node '{node[1]}'" if node else "The model"
     return f"{what} cannot be exported: {first_line(error)[:300]}"

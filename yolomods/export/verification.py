@@ -9,8 +9,10 @@ from onnx import ModelProto
 from torch import Tensor
 from torch.nn import functional as F
 
+from yolomods.boxes import suppress
 from yolomods.errors import UserError, first_line
 from yolomods.export.graphs import OUTPUTS, PROBE, Array, Session, with_outputs
+from yolomods.export.suppression import with_suppression
 from yolomods.export.tracing import Probed, Shape
 from yolomods.model import Detector
 from yolomods.spec import producer
@@ -19,6 +21,8 @@ from yolomods.spec import producer
 NOISE_FACTOR = 20
 # Of the second size. Past it, a check costs memory and shows nothing new.
 LARGEST_SECOND_SIDE = 320
+
+SUPPRESSED = 100
 
 Case = tuple[int, int, int]
 
@@ -70,6 +74,22 @@ def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: To
                 if name in largest:
                     largest[name] = max(largest[name], difference)
     return largest
+
+
+def verify_suppression(plain: ModelProto, num_classes: int, cases: list[Case], iou: float) -> None:
+    """Against `suppress`, from a confidence that lets some anchors through whatever the model finds."""
+    for case in cases:
+        images = check_pictures(*case).numpy()
+        boxes, scores = (torch.from_numpy(each) for each in Session(plain)(images).values())
+        conf = float(scores.amax(2).flatten().topk(min(SUPPRESSED, scores.shape[1])).values[-1])
+        found = Session(with_suppression(plain, num_classes, conf, iou))(images)
+        for index, each in enumerate(zip(boxes, scores, strict=True)):
+            expected = suppress(*each, conf=conf, iou=iou)["scores"].numpy()
+            kept = np.sort(found["scores"][found["pictures"] == index])[::-1]
+            if kept.shape != expected.shape or not np.allclose(kept, expected):
+                raise WrongExport(
+                    f"The graph's suppression keeps other boxes than PyTorch's: {len(kept)} against {len(expected)}."
+                )
 
 
 def check_pictures(batch: int, height: int, width: int) -> Tensor:

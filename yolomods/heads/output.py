@@ -39,8 +39,10 @@ def make_anchors(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tensor
 def decode_boxes(box_logits: Tensor, anchors: Tensor, strides: Tensor | float) -> Tensor:
     """(..., 4, bins) logits as (..., 4) boxes: each side lies at its distribution's expected distance."""
     shares = at_least_float32(box_logits).softmax(-1)
+    bins = torch.arange(shares.shape[-1], device=shares.device, dtype=shares.dtype)
     with no_autocast(shares.device):
-        distances = shares @ torch.arange(shares.shape[-1], device=shares.device, dtype=shares.dtype) * strides
+        # ONNX Runtime takes a product for each anchor in turn.
+        distances = ((shares * bins).sum(-1) if torch.compiler.is_exporting() else shares @ bins) * strides
     return torch.cat((anchors - distances[..., :2], anchors + distances[..., 2:]), -1)
 
 

@@ -1,7 +1,7 @@
 """Boxes drawn on pictures."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
@@ -32,8 +32,12 @@ def draw_boxes(
     drawn = picture.copy()
     pen = ImageDraw.Draw(drawn)
     names, size, line = legible(names), max(max(drawn.size) // 50, 11), max(round(max(drawn.size) / 400), 1)
-    for box, label in zip(boxes[::-1], labels[::-1], strict=True):
-        pen.rectangle(tuple(box), outline=class_colour(label), width=line)
+    for (x1, y1, x2, y2), label in zip(boxes[::-1], labels[::-1], strict=True):
+        # Around the box, and thin if that is small: in a large photograph, the line would cover a pest.
+        thick = min(line, max(round(min(x2 - x1, y2 - y1) / 8), 1))
+        pen.rectangle(
+            (x1 - thick / 2, y1 - thick / 2, x2 + thick / 2, y2 + thick / 2), None, class_colour(label), thick
+        )
     for index in reversed(range(len(boxes) if len(boxes) <= MAX_CAPTIONS else 0)):
         text = " ".join(names[labels[index]].split() + ([f"{scores[index]:.2f}"] if scores else []))
         font = _font(size, font_for(names[labels[index]]))
@@ -42,6 +46,17 @@ def draw_boxes(
         pen.rectangle((left, top, left + width, top + height), class_colour(labels[index]))
         pen.text((left + 2, top), text, "black", font)
     return drawn
+
+
+def draw_line(picture: Image.Image, line: Sequence[float], names: Sequence[str], counts: Mapping[int, int]) -> None:
+    """A counting line, and in the corner the count of each class that has crossed it."""
+    pen, names, size = ImageDraw.Draw(picture), legible(names), max(max(picture.size) // 40, 12)
+    pen.line(tuple(line), "yellow", max(round(max(picture.size) / 300), 2))
+    for row, label in enumerate(label for label, count in counts.items() if count):
+        text, font = f"{' '.join(names[label].split())}: {counts[label]}", _font(size, font_for(names[label]))
+        top = row * size * 1.3
+        pen.rectangle((0, top, pen.textlength(text, font) + 6, top + size * 1.3), class_colour(label))
+        pen.text((3, top), text, "black", font)
 
 
 def captioned(picture: Image.Image, text: str) -> Image.Image:

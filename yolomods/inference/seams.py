@@ -35,7 +35,7 @@ def join_tiles(
     if whole is not None:
         parts.append(whole)
         views, interiors = torch.cat((views, picture[None])), torch.cat((interiors, -inwards[None] * torch.inf))
-    boxes, scores, labels = (torch.cat([each[key] for each in parts]) for key in ("boxes", "scores", "labels"))  # type: ignore[literal-required]
+    boxes, scores, labels = (torch.cat([each[key] for each in parts]) for key in ("boxes", "scores", "labels"))
     counts = torch.tensor([len(each["labels"]) for each in parts])
     view_of = torch.repeat_interleave(counts)
     group = _groups(_matches(parts, views, multi_label), view_of.tolist())

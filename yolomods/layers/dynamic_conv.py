@@ -1,6 +1,6 @@
 """A convolution whose kernel is mixed anew for each picture."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 
 import torch
@@ -63,13 +63,13 @@ class DynamicConv(nn.Module):
         )
 
     def _for_export(self, x: Tensor, shares: Tensor) -> Tensor:
-        kernels, padding = self.weight.chunk(len(self.bias)), self.weight.shape[3] // 2
+        kernels = len(self.bias)
         if isinstance(x.shape[0], int):
-            weights = (shares @ self.weight.reshape(len(kernels), -1)).view(-1, *kernels[0].shape[1:])
-            return _convolve_in_turn(x, weights.chunk(len(x)), shares @ self.bias, self.stride)
+            weights = (shares @ self.weight.reshape(kernels, -1)).view(len(x), -1, *self.weight.shape[1:])
+            return _convolve_in_turn(x, weights, shares @ self.bias, self.stride)
         # A graph cannot loop over a batch of unknown size, so every kernel runs, and their results are mixed.
-        results = (F.conv2d(x, *each, self.stride, padding) for each in zip(kernels, self.bias, strict=True))
-        return reduce(torch.add, map(torch.mul, results, shares[:, :, None, None].split(1, 1)))
+        results = F.conv2d(x, self.weight, self.bias.flatten(), self.stride, self.weight.shape[3] // 2)
+        return reduce(torch.add, map(torch.mul, results.chunk(kernels, 1), shares[:, :, None, None].chunk(kernels, 1)))
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In a Conv's place, every kernel is the old one plus a little noise, without which they would never part."""
@@ -89,7 +89,7 @@ class DynamicConv(nn.Module):
         self.norm = nn.Identity()
 
 
-def _convolve_in_turn(x: Tensor, weights: Iterable[Tensor], biases: Tensor, stride: int) -> Tensor:
+def _convolve_in_turn(x: Tensor, weights: Tensor, biases: Tensor, stride: int) -> Tensor:
     """One picture at a time. On a CPU, that beats copying the batch into the channels and back."""
     pictures = zip(x.split(1), weights, biases, strict=True)
     outputs = [F.conv2d(one, weight, bias, stride, weight.shape[3] // 2) for one, weight, bias in pictures]

@@ -1,0 +1,146 @@
+"""`yolomods heatmap`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from yolomods.boxes import Detections, Letterbox
+from yolomods.build import load_model
+from yolomods.cli.failures import as_list, report_failures
+from yolomods.data.images import read_resized
+from yolomods.data.text import printable
+from yolomods.errors import UserError, unknown_name
+from yolomods.field.sources import list_sources
+from yolomods.figures import figure_in
+from yolomods.files import OutputFolder
+from yolomods.hardware import parse_device, set_threads
+from yolomods.heat import METHODS, Heat, heat_maps, map_names
+from yolomods.inference.drawing import draw_boxes
+from yolomods.plugins import load_plugins
+from yolomods.progress import progress
+
+PANEL_PIXELS, PANEL_INCHES = 640, 3.6
+FORMATS = ("png", "pdf")
+
+
+def heatmap(
+    weights: list[str] | str | Path,
+    source: list[str] | str | Path,
+    *,
+    nodes: list[str] | None = None,
+    method: str = "gradient",
+    classes: list[str] | None = None,
+    titles: list[str] | None = None,
+    imgsz: int | None = None,
+    conf: float = 0.25,
+    format: str = "png",
+    out: str | Path | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    plugin: list[str] | None = None,
+) -> Path:
+    """Draw where nodes look: a figure for each picture, with a row for each model.
+
+    Args:
+        weights: One or more .safetensors or Ultralytics YOLOv8 .pt files.
+        source: Pictures, folders or patterns.
+        nodes: Names from 'yolomods list nodes'. Default: those that the head reads.
+        method: gradient shows what raises the class scores, and activation where the output is strong.
+        classes: Follow only these classes' scores, by name or number.
+        titles: A caption for each model. Default: its network and mods.
+        imgsz: The side of the square that pictures are fitted into. Default: the size trained at, else 640.
+        conf: The lowest score of the detections in the first column.
+        format: png or pdf.
+        out: A new or empty folder for the results. Default: runs/heatmap, numbered.
+        device: cpu, mps or a GPU's number. Default: the first CUDA GPU, else the CPU.
+        threads: CPU threads. Default: PyTorch's choice.
+        plugin: Python files or modules that register layers and other parts of your own.
+
+    Returns:
+        The folder of figures.
+    """
+    load_plugins(plugin)
+    for kind, value, known in (("format", format, FORMATS), ("method", method, METHODS)):
+        if value not in known:
+            raise unknown_name(kind, value, known)
+    place, listing, files = OutputFolder.of(out, "heatmap"), list_sources(as_list(source)), as_list(weights)
+    place.check(listing.inputs)
+    if not (pictures := [each for each in listing.sources if not each.is_video]):
+        raise UserError("Heat maps are drawn for pictures, and not for videos.")
+    if titles and len(titles) != len(files):
+        raise UserError(f"There are {len(files)} model(s), but {len(titles)} title(s).")
+    set_threads(threads)
+    models = [load_model(file).to(parse_device(device)) for file in files]
+    titles = titles or [model.title for model in models]
+    if len(set(titles)) < len(titles):
+        titles = [f"{title}\n{Path(*Path(file).parts[-2:])}" for title, file in zip(titles, files, strict=True)]
+    known_nodes = dict.fromkeys(name for model in models for name in map_names(model))
+    nodes = list(
+        dict.fromkeys(as_list(nodes) if nodes else (name for model in models for name in model.graph[-1].inputs))
+    )
+    for name in nodes:
+        if name not in known_nodes:
+            raise unknown_name("node", name, known_nodes)
+    for model in models:
+        model.predict([], imgsz, conf, classes=classes)
+
+    folder = None
+    for name, path in ((each.name, Path(str(each.place))) for each in progress(pictures, "Drawing")):
+        try:
+            pixels, fit = read_resized(path, PANEL_PIXELS)
+        except UserError as error:
+            listing.failures.append(str(error))
+            continue
+        picture, rows = Image.fromarray(pixels), []
+        for model in models:
+            (found,) = model.predict([path], imgsz, conf, classes=classes, precision="float32")
+            present = [each for each in nodes if each in map_names(model)]
+            maps = heat_maps(model, path, present, method, imgsz=imgsz, classes=classes)
+            rows.append((_with_boxes(picture, fit, found, model.label_names), maps))
+        folder = folder or place.claim()
+        _draw(folder / f"{name}.{format}", picture, rows, list(map(_legible, titles)), nodes, method)
+    if folder:
+        print(f"The figures are in {folder}.")
+    return report_failures(folder, listing.failures)
+
+
+def _legible(title: str) -> str:
+    return "\n".join(map(printable, title.splitlines()))
+
+
+def _with_boxes(picture: Image.Image, fit: Letterbox, found: Detections, names: Sequence[str]) -> Image.Image:
+    boxes = fit._replace(left=0, top=0).to_canvas(found["boxes"]).tolist()
+    return draw_boxes(picture, boxes, found["labels"].tolist(), names, found["scores"].tolist())
+
+
+def _draw(
+    path: Path,
+    picture: Image.Image,
+    rows: Sequence[tuple[Image.Image, Mapping[str, Heat]]],
+    titles: Sequence[str],
+    nodes: Sequence[str],
+    method: str,
+) -> None:
+    width, height = (max(PANEL_INCHES * side / PANEL_PIXELS, 1.5) for side in picture.size)
+    with figure_in(path, width * (len(nodes) + 1) + 1.3, height * len(rows) + 0.4, titles) as figure:
+        grid = figure.subplots(len(rows), len(nodes) + 1, squeeze=False)
+        for axes, title, (drawn, maps) in zip(grid, titles, rows, strict=True):
+            axes[0].imshow(drawn)
+            axes[0].set_ylabel(title, wrap=True)
+            for panel, name in zip(axes[1:], nodes, strict=True):
+                if name not in maps:
+                    panel.set_axis_off()
+                    panel.text(0.5, 0.5, "not in this model", ha="center", color="grey", transform=panel.transAxes)
+                    continue
+                heat = maps[name] / max(maps[name].max(), np.finfo(np.float32).tiny)
+                extent = panel.imshow(picture.convert("L"), "gray", vmin=0, vmax=255).get_extent()
+                colours = panel.imshow(heat, "inferno", vmin=0, vmax=1, alpha=0.7, extent=extent)
+        for panel, heading in zip(grid[0], ["Detections", *nodes], strict=True):
+            panel.set_title(heading)
+        for panel in grid.flat:
+            panel.set(xticks=[], yticks=[])
+        figure.colorbar(
+            colours, ax=grid, shrink=0.8, aspect=15 * len(rows), label=f"{method}, as a part of its panel's highest"
+        )

@@ -1,0 +1,93 @@
+"""Counts each object once as it crosses a line."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from yolomods.boxes import Detections
+from yolomods.errors import UserError
+from yolomods.field.tracking import BeltTracker, Floats, Track
+
+# An object has crossed once its centre is this far past the line, in its own sizes. So a tremble is no crossing.
+CLEARANCE = 0.1
+
+
+class Crossing(NamedTuple):
+    track: int
+    label: int
+    direction: str
+    """On the screen: `right`, `left`, `down` or `up`."""
+
+
+@dataclass
+class _Passage:
+    last_before: Floats
+    side: float
+    is_counted: bool = False
+
+
+class LineCounter:
+    """Give `update` each frame's detections in turn. `counts` are by label. `line` is (x1, y1, x2, y2) in pixels.
+
+    An object may be hidden for `patience` frames, at the line too. It has the class that it was most often seen as.
+    """
+
+    def __init__(self, line: Sequence[float], patience: int = 30) -> None:
+        require_line(line)
+        self.line = np.array(line, float).reshape(2, 2)
+        self.counts: Counter[int] = Counter()
+        self.tracks: dict[int, int] = {}
+        """For the last frame, the number of each row's track."""
+        self._along = self.line[1] - self.line[0]
+        self._normal = np.array([self._along[1], -self._along[0]]) / np.linalg.norm(self._along)
+        self._tracker, self._passages = BeltTracker(patience), dict[int, _Passage]()
+
+    def update(self, found: Detections) -> list[Crossing]:
+        """The crossings that this frame completes."""
+        tracked = self._tracker.update(found)
+        self.tracks = {row: track.number for row, track in tracked.items()}
+        alive = {track.number for track in self._tracker.tracks}
+        self._passages = {number: each for number, each in self._passages.items() if number in alive}
+        crossings = [crossing for track in tracked.values() if (crossing := self._crossing(track))]
+        self.counts.update(each.label for each in crossings)
+        return crossings
+
+    def _crossing(self, track: Track) -> Crossing | None:
+        distance = self._distance(track.centre)
+        passage = self._passages.setdefault(track.number, _Passage(track.centre, math.copysign(1, distance)))
+        if distance * passage.side >= 0:
+            passage.last_before = track.centre
+            return None
+        if passage.is_counted or not track.is_confirmed or abs(distance) < CLEARANCE * track.size.min():
+            return None
+        before = self._distance(passage.last_before)
+        point = passage.last_before + (track.centre - passage.last_before) * before / (before - distance)
+        if not 0 <= (point - self.line[0]) @ self._along <= self._along @ self._along:
+            # It went past one of the line's ends.
+            passage.last_before, passage.side = track.centre, -passage.side
+            return None
+        passage.is_counted = True
+        x, y = -passage.side * self._normal
+        direction = ("right" if x > 0 else "left") if abs(x) >= abs(y) else ("down" if y > 0 else "up")
+        return Crossing(track.number, track.label, direction)
+
+    def _distance(self, point: Floats) -> float:
+        return float((point - self.line[0]) @ self._normal)
+
+
+def require_line(line: Sequence[float]) -> None:
+    if len(line) != 4 or not all(map(math.isfinite, line)) or tuple(line[:2]) == tuple(line[2:]):
+        raise UserError("A line is two different points, x1 y1 x2 y2, such as 0.5 0 0.5 1 down the middle.")
+
+
+def line_in_pixels(line: Sequence[float], width: int, height: int) -> list[float]:
+    """Numbers that are all from 0 to 1 are parts of the picture's sides."""
+    if all(0 <= each <= 1 for each in line):
+        return [each * side for each, side in zip(line, (width, height) * 2, strict=True)]
+    if max(line[::2]) < 0 or max(line[1::2]) < 0 or min(line[::2]) > width or min(line[1::2]) > height:
+        raise UserError(f"The line lies outside the picture, which is {width} x {height} px.")
+    return list(line)

@@ -1,0 +1,92 @@
+"""Runs a detector over sources, into a folder of results."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from yolomods.boxes import Detections
+from yolomods.data.images import read_header, read_picture
+from yolomods.errors import NotFinite, UserError
+from yolomods.field.counting import LineCounter, line_in_pixels
+from yolomods.field.results_folder import ResultsFolder
+from yolomods.field.sources import Source
+from yolomods.field.video import VideoReader
+from yolomods.progress import progress
+
+HIDDEN_SECONDS = 1.0
+LEAST_PATIENCE = 15
+
+
+@dataclass
+class Stream:
+    """`predict` takes a list of pictures. What cannot be read is noted in `failures`, and the rest goes on."""
+
+    predict: Callable[[list[Any]], list[Detections]]
+    results: ResultsFolder
+    uses_full_size: bool
+    batch: int = 1
+    line: Sequence[float] | None = None
+    frame_step: int = 1
+    max_frames: int | None = None
+    failures: list[str] = field(default_factory=list)
+
+    def run(self, sources: Sequence[Source]) -> None:
+        pictures = [each for each in sources if not each.is_video]
+        numbered = progress(list(enumerate(pictures)), "Predicting")
+        while batch := list(islice(numbered, self.batch)):
+            self._pictures(batch)
+        self._next_id = len(pictures)
+        for source in (each for each in sources if each.is_video):
+            try:
+                self._video(source)
+            except NotFinite:
+                raise
+            except UserError as error:
+                self.failures.append(str(error))
+
+    def _pictures(self, batch: list[tuple[int, Source]]) -> None:
+        paths = [Path(str(source.place)) for _, source in batch]
+        try:
+            # From the path where it can be: a large JPEG is then decoded at reduced size, exactly as in scoring.
+            given: list[Any] = list(map(read_picture, paths)) if self.uses_full_size else paths
+            all_found = self.predict(given)
+        except NotFinite:
+            raise
+        except UserError as error:
+            if len(batch) == 1:
+                self.failures.append(str(error))
+            for each in batch if len(batch) > 1 else ():
+                self._pictures([each])
+            return
+        for (image_id, source), picture, found in zip(batch, given, all_found, strict=True):
+            if isinstance(picture, Path) and not self.results.wanted.draws:
+                self.results.add_picture(source, image_id, found, read_header(picture).size)
+            else:
+                whole = read_picture(picture)
+                self.results.add_picture(source, image_id, found, whole.size, whole)
+
+    def _video(self, source: Source) -> None:
+        counter, is_camera = None, isinstance(source.place, int)
+        # Ctrl-C is how a camera's stream ends.
+        with closing(VideoReader(source.place)) as video, suppress(*[KeyboardInterrupt] * is_camera):
+            rate, length = video.rate / self.frame_step, video.length and -(-video.length // self.frame_step)
+            total = min(filter(None, (length, self.max_frames)), default=None)
+            frames = progress(islice(video.frames(self.frame_step), self.max_frames), source.name, "frame", total)
+            try:
+                for number, pixels in frames:
+                    frame = Image.fromarray(pixels)
+                    (found,) = self.predict([frame])
+                    if self.line and not counter:
+                        patience = max(round(HIDDEN_SECONDS * rate), LEAST_PATIENCE)
+                        counter = LineCounter(line_in_pixels(self.line, *frame.size), patience)
+                    crossings = counter.update(found) if counter else []
+                    self.results.add_frame(source, number, self._next_id, found, frame, rate, counter)
+                    self.results.add_crossings(source, number, crossings)
+                    self._next_id += 1
+            finally:
+                self.results.end_video(source, counter)
