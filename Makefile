@@ -10,7 +10,7 @@ test: .venv/.installed
 	$(BIN)/pytest -q
 
 test-mixes: .venv/.installed
-	$(BIN)/pytest -q tests/test_mixes.py --all-mixes
+	$(BIN)/pytest -q tests/test_mixes.py tests/test_export.py --all-mixes
 
 test-cuda: .venv/.installed
 	$(BIN)/pytest -q -m cuda

@@ -60,11 +60,12 @@ class Belt:
             pen, marker = ImageDraw.Draw(frame), ImageDraw.Draw(owners)
             near = [(index, each) for index, each in enumerate(self.lumps, 1) if -30 < each.x + moved < WIDTH + 30]
             for index, (x, y, radii, label, colour) in near:
-                box = [*((x + moved, y) - radii), *((x + moved, y) + radii)]
+                centre = np.array([x + moved, y])
+                box = [*centre - radii, *centre + radii]
                 pen.ellipse(box, colour, tuple(each * 3 // 4 for each in colour))
                 marker.ellipse(box, index)
                 for spot in [(-0.5, -0.3), (0.1, 0.5), (0.5, -0.3), (0, -0.1)] * (label == 2):
-                    pen.circle(tuple((x + moved, y) + radii * spot), 2.2, (70, 45, 30))
+                    pen.circle(tuple(centre + radii * spot), 2.2, (70, 45, 30))
             for left, right in [BAR, *[FLAP] * (number % 45 >= 39)]:
                 pen.rectangle((left, 0, right, HEIGHT), (130, 135, 150))
                 marker.rectangle((left, 0, right, HEIGHT), 0)

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from yolomods.data.augmentation import register_builtin_augmentations
 from yolomods.data.shapes import generate_shapes
 from yolomods.networks.mods import MODS
 from yolomods.networks.presets import PRESETS
+
+# Before any test imports ONNX Runtime by itself.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -28,6 +32,20 @@ def shared():
 def shapes(tmp_path_factory):
     """A tiny generated data set: 12 pictures to train on, and an odd number to score."""
     return generate_shapes(tmp_path_factory.mktemp("shapes") / "data", train=12, val=5, size=96)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, own_cache):
+    """A folder with `data`, and `model.safetensors`: a tiny detector that has learnt it."""
+    from helpers import quiet_trainer, tiny_model
+
+    from yolomods.training import DetectionDataModule, DetectionModule
+
+    folder, model = tmp_path_factory.mktemp("trained"), tiny_model()
+    data = DetectionDataModule(generate_shapes(folder / "data", train=96, val=24, size=96), 64, 8, workers=0)
+    quiet_trainer(max_epochs=20, limit_val_batches=0).fit(DetectionModule(model), datamodule=data)
+    model.save(folder / "model.safetensors")
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)

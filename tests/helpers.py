@@ -43,14 +43,13 @@ def calibrated(model, size=96):
 
 
 @torch.no_grad()
-def folding_error(model, names=("head",)):
-    """The largest change that `fused()` makes, in float64, with random weights and statistics.
+def lively(model, images):
+    """Random weights, and statistics that are drawn around those of each norm's input.
 
-    Each norm's statistics are drawn around those of its input. Far from them, a deep network's output either ignores
-    its early layers, or grows until one rounding of the input moves it by 1e-9.
+    Far from them, a deep network's output either ignores its early layers, or grows until one rounding of the input
+    moves it by 1e-9.
     """
-    generator = torch.Generator().manual_seed(0)
-    model, images = randomised(model).double(), torch.rand(2, 3, 96, 128, generator=generator).double()
+    generator, model = torch.Generator().manual_seed(0), randomised(model).to(images.dtype)
 
     def draw_statistics(norm, inputs):
         variance, mean = torch.var_mean(inputs[0].transpose(0, 1).flatten(1), 1)
@@ -62,6 +61,14 @@ def folding_error(model, names=("head",)):
             if isinstance(part, _BatchNorm):
                 hooks.enter_context(part.register_forward_pre_hook(draw_statistics))
         model(images)
+    return model
+
+
+@torch.no_grad()
+def folding_error(model, names=("head",)):
+    """The largest change that `fused()` makes, in float64, with random weights and statistics."""
+    images = torch.rand(2, 3, 96, 128, generator=torch.Generator().manual_seed(1)).double()
+    model = lively(model, images)
     outputs = (tree_leaves(each.features(images, names)) for each in (model, model.fused()))
     return max(float((a - b).abs().max()) for a, b in zip(*outputs, strict=True))
 

@@ -1,4 +1,4 @@
-"""The examples run as written."""
+"""The examples run as written. `run_onnx.py` has its tests beside the export's."""
 
 import runpy
 from pathlib import Path
@@ -13,7 +13,7 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"run_onnx.py"}))
 def test_example(name, shapes, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [name, str(shapes), "--epochs", "1", "--imgsz", "96"])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")

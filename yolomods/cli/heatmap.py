@@ -18,6 +18,7 @@ from yolomods.files import OutputFolder
 from yolomods.hardware import parse_device, set_threads
 from yolomods.heat import METHODS, Heat, heat_maps, map_names
 from yolomods.inference.drawing import draw_boxes
+from yolomods.model import Detector
 from yolomods.plugins import load_plugins
 from yolomods.progress import progress
 
@@ -76,13 +77,7 @@ def heatmap(
     titles = titles or [model.title for model in models]
     if len(set(titles)) < len(titles):
         titles = [f"{title}\n{Path(*Path(file).parts[-2:])}" for title, file in zip(titles, files, strict=True)]
-    known_nodes = dict.fromkeys(name for model in models for name in map_names(model))
-    nodes = list(
-        dict.fromkeys(as_list(nodes) if nodes else (name for model in models for name in model.graph[-1].inputs))
-    )
-    for name in nodes:
-        if name not in known_nodes:
-            raise unknown_name("node", name, known_nodes)
+    columns = _columns(models, as_list(nodes or ()))
     for model in models:
         model.predict([], imgsz, conf, classes=classes)
 
@@ -94,16 +89,28 @@ def heatmap(
             listing.failures.append(str(error))
             continue
         picture, rows = Image.fromarray(pixels), []
-        for model in models:
+        for model, own in zip(models, zip(*columns.values(), strict=True), strict=True):
             (found,) = model.predict([path], imgsz, conf, classes=classes, precision="float32")
-            present = [each for each in nodes if each in map_names(model)]
-            maps = heat_maps(model, path, present, method, imgsz=imgsz, classes=classes)
-            rows.append((_with_boxes(picture, fit, found, model.label_names), maps))
+            maps = heat_maps(model, path, list(filter(None, own)), method, imgsz=imgsz, classes=classes)
+            named = {heading: (node, maps[node]) for heading, node in zip(columns, own, strict=True) if node}
+            rows.append((_with_boxes(picture, fit, found, model.label_names), named))
         folder = folder or place.claim()
-        _draw(folder / f"{name}.{format}", picture, rows, list(map(_legible, titles)), nodes, method)
+        _draw(folder / f"{name}.{format}", picture, rows, list(map(_legible, titles)), list(columns), method)
     if folder:
         print(f"The figures are in {folder}.")
     return report_failures(folder, listing.failures)
+
+
+def _columns(models: Sequence[Detector], nodes: Sequence[str]) -> dict[str, list[str | None]]:
+    """Under each heading, every model's node. With no `nodes`, what its head reads at each stride."""
+    known = dict.fromkeys(name for model in models for name in map_names(model))
+    for name in nodes:
+        if name not in known:
+            raise unknown_name("node", name, known)
+    if nodes:
+        return {name: [name if name in model.shapes else None for model in models] for name in nodes}
+    levels = [{model.shapes[name].stride: name for name in model.graph[-1].inputs} for model in models]
+    return {f"Stride {stride}": [each.get(stride) for each in levels] for stride in sorted(set().union(*levels))}
 
 
 def _legible(title: str) -> str:
@@ -118,29 +125,31 @@ def _with_boxes(picture: Image.Image, fit: Letterbox, found: Detections, names: 
 def _draw(
     path: Path,
     picture: Image.Image,
-    rows: Sequence[tuple[Image.Image, Mapping[str, Heat]]],
+    rows: Sequence[tuple[Image.Image, Mapping[str, tuple[str, Heat]]]],
     titles: Sequence[str],
-    nodes: Sequence[str],
+    headings: Sequence[str],
     method: str,
 ) -> None:
     width, height = (max(PANEL_INCHES * side / PANEL_PIXELS, 1.5) for side in picture.size)
-    with figure_in(path, width * (len(nodes) + 1) + 1.3, height * len(rows) + 0.4, titles) as figure:
-        grid = figure.subplots(len(rows), len(nodes) + 1, squeeze=False)
+    with figure_in(path, width * (len(headings) + 1) + 1.3, (height + 0.25) * len(rows) + 0.3, titles) as figure:
+        grid = figure.subplots(len(rows), len(headings) + 1, squeeze=False)
         for axes, title, (drawn, maps) in zip(grid, titles, rows, strict=True):
             axes[0].imshow(drawn)
             axes[0].set_ylabel(title, wrap=True)
-            for panel, name in zip(axes[1:], nodes, strict=True):
+            for panel, name in zip(axes[1:], headings, strict=True):
                 if name not in maps:
                     panel.set_axis_off()
                     panel.text(0.5, 0.5, "not in this model", ha="center", color="grey", transform=panel.transAxes)
                     continue
-                heat = maps[name] / max(maps[name].max(), np.finfo(np.float32).tiny)
+                node, heat = maps[name]
+                heat = heat / max(heat.max(), np.finfo(np.float32).tiny)
+                panel.set_xlabel("" if node == name else node)
                 extent = panel.imshow(picture.convert("L"), "gray", vmin=0, vmax=255).get_extent()
                 colours = panel.imshow(heat, "inferno", vmin=0, vmax=1, alpha=0.7, extent=extent)
-        for panel, heading in zip(grid[0], ["Detections", *nodes], strict=True):
+        for panel, heading in zip(grid[0], ["Detections", *headings], strict=True):
             panel.set_title(heading)
         for panel in grid.flat:
-            panel.set(xticks=[], yticks=[])
+            panel.set(xticks=[], yticks=[], box_aspect=picture.height / picture.width)
         figure.colorbar(
             colours, ax=grid, shrink=0.8, aspect=15 * len(rows), label=f"{method}, as a part of its panel's highest"
         )
