@@ -36,10 +36,8 @@ def in_float32(work: Callable[..., torch.Tensor], *arrays: Array) -> tuple[Array
 
 class Conv(OpRun):
     def _run(self, *arrays: Array, strides: Any, pads: Any, dilations: Any, group: int, **_: Any) -> tuple[Array]:
-        convolve = F.conv2d if len(strides) == 2 else F.conv1d
-        return in_float32(
-            lambda x, w, b=None: convolve(x, w, b, strides, pads[: len(strides)], dilations, group), *arrays
-        )
+        convolve, pads = F.conv2d if len(strides) == 2 else F.conv1d, pads[: len(strides)]
+        return in_float32(lambda x, w, b=None: convolve(x, w, b, strides, pads, dilations, group), *arrays)
 
 
 class MaxPool(OpRun):

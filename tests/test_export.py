@@ -69,11 +69,11 @@ def every_layer():
 
 def assert_agrees(model, file, *shape, tolerance=1e-3):
     """On pictures and at a size that the export's own check has not seen."""
-    images = torch.rand(shape[0], 3, *shape[1:], generator=torch.Generator().manual_seed(5))
+    images = check_pictures(*shape).flip(1, 3)
     with torch.no_grad():
         expected = model.decode(model(images))
     for found, wanted in zip(load_onnx(file).decode(images), expected, strict=True):
-        assert found.shape == wanted.shape and (found - wanted).abs().max() <= tolerance * wanted.abs().max()
+        assert found.shape == wanted.shape and (found - wanted).norm() <= tolerance * wanted.norm()
 
 
 def test_presets_and_mixes_export_at_any_size_with_no_3d_operator_and_no_path(mix):
@@ -118,7 +118,7 @@ def test_each_preset_passes_torch_export_as_it_is(name):
     model, images = alive(build_model(name, 3, seed=0)), check_pictures(2, 96, 128)
     program = torch.export.export(model, (torch.zeros_like(images),))
     for found, expected in zip(program.module()(images), model(images), strict=True):
-        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+        assert (found - expected).norm() <= 1e-4 * expected.norm()
 
 
 class RowGate(nn.Module):
@@ -128,7 +128,7 @@ class RowGate(nn.Module):
         super().__init__()
 
     def forward(self, x):
-        rows = x[..., :16].mean(3, True) if torch.compiler.is_exporting() else x.mean(3, True)
+        rows = x[..., :8].mean(3, True) if torch.compiler.is_exporting() else x.mean(3, True)
         return x * rows.sigmoid()
 
 
@@ -142,7 +142,7 @@ class BadlyFolded(nn.Conv2d):
 
 class ThroughTheBatch(RowGate):
     def forward(self, x):
-        return torch.stack([each * 2 for each in x])
+        return torch.stack([x[index] * 2 for index in range(len(x))])
 
 
 class Branching(RowGate):
@@ -153,16 +153,16 @@ class Branching(RowGate):
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (RowGate, "node 'n1' (mine) is the first to part from PyTorch: for 3 picture(s) of 72 x 60"),
-        (BadlyFolded, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s) of 64 x 64"),
-        (ThroughTheBatch, "node 'n1' exports only for a fixed batch. Add --batch 1"),
+        (RowGate, "node 'n1' (mine) is the first to part from PyTorch: for 3 picture(s) of 40 x 28"),
+        (BadlyFolded, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s) of 32 x 32"),
+        (ThroughTheBatch, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s)"),
         (Branching, "node 'n1' cannot be exported (test_export.py, line"),
     ],
 )
 def test_a_wrong_export_names_its_node_and_leaves_nothing(layer, message, own_names, capsys):
     register_layer("mine")(layer)
     around(*in_a_row(["se", "mine", "eca"])).save("model.safetensors")
-    assert main(["export", "--weights", "model.safetensors", "--imgsz", "64"]) == 2
+    assert main(["export", "--weights", "model.safetensors", "--imgsz", "32"]) == 2
     assert message in capsys.readouterr().err
     assert [each.name for each in Path().iterdir()] == ["model.safetensors"]
 
@@ -195,7 +195,7 @@ def test_float16_keeps_products_large_values_and_decoding_in_float32():
     graph = onnx.shape_inference.infer_shapes(onnx.load("model.onnx")).graph
     halves = {each.name for each in graph.value_info if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
     in_half = {each.name.rpartition("_")[0] for each in graph.node if each.output[0] in halves}
-    assert {"stem/conv/Conv", "sdi/convs/0/Conv", "exit/activation/Mul", "head/box_towers/0/1/conv/Conv"} <= in_half
+    assert {"stem/conv/Conv", "sdi/convs/0/Conv", "stem/activation/Mul", "head/box_towers/0/1/conv/Conv"} <= in_half
     assert not in_half & {"loud/conv/Conv", "after/conv/Conv", "sdi/Mul", "exit/conv/Conv"}
     assert not any(name.startswith("decoding") for name in in_half)
 

@@ -13,6 +13,8 @@ from written import names, read_sound
 
 from yolomods import UserError, load_model
 from yolomods.cli.train import train
+from yolomods.export import load_onnx
+from yolomods.tiling import Tiling
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -48,6 +50,22 @@ def test_checkpoint_and_config_version_3_resume():
     assert [row.split(",")[0] for row in Path("run/history.csv").read_text().splitlines()] == ["epoch", "1", "2"]
     (optimizer,) = torch.load("run/last.ckpt", weights_only=True)["optimizer_states"]
     assert {group["name"]: group.get("steps") for group in optimizer["param_groups"]}["trained-biases"] == 4
+
+
+def test_checkpoint_and_config_version_4_resume_with_the_tiles_of_weights_version_2():
+    shutil.copytree(FIXTURES / "run-2/data", "data")
+    shutil.copytree(FIXTURES / "run-4", "run")
+    assert load_model("run/last.safetensors").tiling == Tiling(48, 0.3, whole_picture=True)
+    train(resume="run")
+    assert [row.split(",")[0] for row in Path("run/history.csv").read_text().splitlines()] == ["epoch", "1", "2"]
+    assert load_model("run/last.safetensors").tiling == Tiling(48, 0.3, whole_picture=True)
+
+
+def test_onnx_version_1():
+    exported, model = load_onnx(FIXTURES / "onnx-1/model.onnx"), load_model(FIXTURES / "run-4/last.safetensors")
+    assert (exported.class_names, exported.imgsz, exported.tiling) == (model.class_names, model.imgsz, model.tiling)
+    images = torch.linspace(0, 900, 3 * 64 * 96).sin().abs().view(1, 3, 64, 96)
+    torch.testing.assert_close(exported.decode(images), model.decode(model(images)), rtol=1e-4, atol=1e-4)
 
 
 def test_a_run_of_version_1_goes_on_with_all_of_its_pictures(shapes):

@@ -120,7 +120,11 @@ class Export:
             layer.to(memory_format=torch.contiguous_format)
         probed = trace(folded, self.shape)
         log.info("Checking it against PyTorch.")
-        report: dict[str, Any] = {"differences": verify(self.model, probed, self.cases, FLOAT32)}
+        try:
+            report: dict[str, Any] = {"differences": verify(self.model, probed, self.cases, FLOAT32)}
+        except WrongExport as error:
+            hint = "" if self.shape.side else " If it is right for one size and batch alone, --fixed exports it."
+            raise WrongExport(f"{error}{hint}") from error
         graphs = {"float32": with_outputs(probed, OUTPUTS)}
         if half:
             graphs["float16"], report["differences"] = self._half(probed)

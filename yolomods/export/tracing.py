@@ -41,13 +41,10 @@ class Probed(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        nodes, free = {}, _free_axes(images)
+        nodes = {}
         waiting = dict.fromkeys(node.name for node in self.model.graph)
         try:
             for name, output in self.model.outputs(images):
-                if _free_axes(images) != free:
-                    what = ("a fixed batch", "--batch 1") if 0 in free - _free_axes(images) else ("one size", "--fixed")
-                    raise UserError("The node '{}' exports only for {}. Add {}.".format(producer(name), *what))
                 waiting.pop(producer(name), None)
                 if name != IMAGE and isinstance(output, Tensor):
                     nodes[PROBE + name] = output if torch.compiler.is_exporting() else output.clone()
@@ -94,11 +91,6 @@ def trace(model: Detector, shape: Shape) -> ModelProto:
     _remove_notes(proto)
     proto.ir_version = IR_VERSION
     return proto
-
-
-def _free_axes(images: Tensor) -> set[int]:
-    sides: Any = images.shape
-    return {axis for axis, side in enumerate(sides) if isinstance(side, torch.SymInt) and side.node.expr.free_symbols}
 
 
 def _explain(error: BaseException) -> str:

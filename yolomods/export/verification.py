@@ -22,6 +22,8 @@ NOISE_FACTOR = 20
 # Of the second size. Past it, a check costs memory and shows nothing new.
 LARGEST_SECOND_SIDE = 320
 
+# ONNX Runtime's sigmoid is exact to about a tenth of this, however small its result.
+SCORE_ROUNDING = 2e-6
 SUPPRESSED = 100
 
 Case = tuple[int, int, int]
@@ -65,11 +67,10 @@ def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: To
                 if found[name].shape != expected[name].shape:
                     raise _wrong(model, name, case, f"has the shape {found[name].shape}, not {expected[name].shape}")
                 difference, scale = _largest(found[name] - expected[name]), _largest(expected[name])
-                if not difference <= tolerance.share * scale:
+                allowed = tolerance.share * scale + (SCORE_ROUNDING if name == OUTPUTS[1] else 0)
+                if not difference <= allowed:
                     noisy = noisy or _outputs(model, _disturbed(images, tolerance.rounding))
-                    if not difference <= tolerance.share * scale + NOISE_FACTOR * _largest(
-                        noisy[name] - expected[name]
-                    ):
+                    if not difference <= allowed + NOISE_FACTOR * _largest(noisy[name] - expected[name]):
                         raise _wrong(model, name, case, f"differs by {difference:.3g}, in values up to {scale:.3g}")
                 if name in largest:
                     largest[name] = max(largest[name], difference)

@@ -1,13 +1,13 @@
 """The training loop, as a Lightning module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule
+from lightning import Callback
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -15,16 +15,14 @@ from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
 
 from yolomods.errors import UserError
-from yolomods.evaluation.scores import Scores
 from yolomods.heads import DetectHead, Losses, Targets
 from yolomods.model import Detector
-from yolomods.precision import as_network_input
 from yolomods.tiling import Tiling
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.batch_norm import NoConversion, batch_statistics
 from yolomods.training.checkpoint_state import read_state, recipe_state, write_state
 from yolomods.training.compiling import CompiledForward
-from yolomods.training.data_record import note_division, record_data, require_own_division
+from yolomods.training.data_record import note_division, record_data
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.finite import BATCHES_PER_LOOK, FiniteWatch
 from yolomods.training.length import planned_epochs
@@ -34,15 +32,13 @@ from yolomods.training.plan import Plan, make_plan
 from yolomods.training.preflight import advise, refuse_trainer_options, require_trainable
 from yolomods.training.randomness import seeded
 from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
+from yolomods.training.scoring_module import Batch, ScoringModule
 from yolomods.training.start import trained_nodes
-from yolomods.training.validation import ScoringPass
 
 CHOSEN_SETTINGS = ("optimizer", "lr", "momentum", "weight_decay", "warmup_bias_lr")
 
-Batch = tuple[Tensor | Sequence[Tensor], Targets]
 
-
-class DetectionModule(LightningModule):
+class DetectionModule(ScoringModule):
     """Trains a detector by a recipe, under a stock `Trainer`. Keyword arguments change the recipe's settings.
 
     Logs `train/loss` by step; `train/box`, `train/cls`, `train/dfl` and `lr` by epoch; and `val/map`, `val/map50`,
@@ -62,24 +58,18 @@ class DetectionModule(LightningModule):
         self._names_recipe, self._settings, self._compiles = recipe is not None, settings, compile
         model.set_loss(box_loss=self.recipe.box_loss, class_loss=self.recipe.class_loss, assigner=self.recipe.assigner)
         self.loss_modules = nn.ModuleList(_modules_in_loss(model))
-        self.scores: Scores | None = None
-        self.best_map, self.best_epoch, self.is_best = -1.0, 0, False
         # The accumulation changes during warm-up.
         self.automatic_optimization = False
-        # Not a submodule: DDP would copy its buffers at every step, and `train()` would reach it.
-        self._average: WeightAverage[Detector] | None = None
         self._resumed: Mapping[str, Any] | None = None
         self.resumed_epoch = 0
-        self._pending_batches = self._seed = self._stalled_for = 0
+        self._pending_batches = self._seed = 0
         self._trained_nodes: list[str] = []
-        self._watch = FiniteWatch()
 
     @property
     def averaged_model(self) -> Detector:
-        """The model to score and to save: the running average during `fit`, and `model` itself otherwise."""
         if self._resumed and not self._average:
             self._start_average()
-        return self._average.model if self._average else self.model
+        return super().averaged_model
 
     def forward(self, images: Tensor) -> Any:
         return self.model(images)
@@ -92,7 +82,7 @@ class DetectionModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        self._class_order: list[int] | None = None
+        self._class_order = None
         if stage == "fit":
             require_trainable(self.model, self.trainer, self._compiles)
         if isinstance(data, DetectionDataModule) and stage == "fit":
@@ -278,51 +268,6 @@ class DetectionModule(LightningModule):
         self._compiled = None
         self._average, self.resumed_epoch, self._watch = None, 0, FiniteWatch()
 
-    def on_validation_model_zero_grad(self) -> None:
-        """Keep the gradients: a validation in mid-epoch may fall between two steps."""
-
-    def on_validation_epoch_start(self) -> None:
-        self.is_best = False
-        if self.trainer.state.fn != "fit":
-            require_own_division(self.trainer, self.model)
-        self._watch.look(together=True)
-        if self._average:
-            self._average.synchronize()
-        loader = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
-        self._pass = ScoringPass(self.averaged_model, loader, self._class_order)
-
-    def validation_step(self, batch: Batch, index: int) -> None:
-        self._pass.add(
-            self._as_input(batch[0]), batch[1], f"epoch {self.current_epoch + 1}, validation step {index + 1}"
-        )
-
-    def on_validation_epoch_end(self) -> None:
-        if self.trainer.sanity_checking:
-            return
-        self.scores = scores = self._pass.finish()
-        prefix = "test" if self.trainer.testing else "val"
-        for name, value in scores.headline().items():
-            # Every process holds the same value, which a maximum leaves exact.
-            self.log(f"{prefix}/{name}", value, prog_bar=name in ("map", "map50"), sync_dist=True, reduce_fx="max")
-        if self._average:
-            self._stop_if_stalled(scores.map)
-
-    on_test_epoch_start = on_validation_epoch_start
-    test_step = validation_step
-    on_test_epoch_end = on_validation_epoch_end
-
-    def _stop_if_stalled(self, score: float) -> None:
-        # While nothing is found at all, the latest weights are the best.
-        if score > self.best_map or self.best_map == 0:
-            self.best_map, self.best_epoch, self.is_best = score, self.current_epoch, True
-        self._stalled_for = self.current_epoch - self.best_epoch
-        self._stop_if_out_of_patience()
-
-    def _stop_if_out_of_patience(self) -> None:
-        if 0 < self.recipe.patience <= self._stalled_for:
-            rank_zero_info(f"No better mAP since epoch {self.best_epoch + 1}: stopping. patience=0 never stops early.")
-            self.trainer.should_stop = True
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._watch.look()
         for model in (self.model, self.averaged_model):
@@ -364,13 +309,6 @@ class DetectionModule(LightningModule):
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         self.model.class_names, self.model.imgsz = state["class_names"], state["imgsz"]
         self.model.tiling = Tiling(**state["tiles"]) if state.get("tiles") else None
-
-    def _as_input(self, images: Tensor | Sequence[Tensor]) -> Tensor:
-        if not isinstance(images, Tensor):
-            if len({image.shape for image in images}) > 1:
-                raise UserError("The pictures in a batch must have one size. Resize or pad them in the DataLoader.")
-            images = torch.stack(list(images))
-        return as_network_input(images, next(self.model.parameters()).dtype)
 
 
 def _modules_in_loss(model: Detector) -> list[nn.Module]:
