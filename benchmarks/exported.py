@@ -69,6 +69,8 @@ def opencv(file: Path) -> Callable[[Array], Any]:
 
 
 def openvino(file: Path) -> Callable[[Array], Any]:
+    # Without it, OpenVINO reports nothing to its maker.
+    sys.modules["openvino_telemetry"] = None
     from openvino import Core
 
     compiled = Core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"})

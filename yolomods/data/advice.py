@@ -15,6 +15,7 @@ NOTABLE_SHARE = 0.1
 LARGE_SHARE = 0.02
 # Tiles are advised for pictures that would shrink by this factor or more.
 TILES_FROM = 1.5
+SMALL_TILE = 320
 
 
 def scaled_sides(split: Split, imgsz: int) -> NDArray[np.float64]:
@@ -40,8 +41,7 @@ def size_advice(
         can_grow = not tiling and enough <= split.pictures.sizes.max()
         ways = [f"--imgsz {enough}" if can_grow else "a larger --imgsz", *["the mod p2"] * (stride >= FINEST_STRIDE)]
         if not tiling and np.median(split.pictures.sizes.max(1)) >= TILES_FROM * imgsz:
-            is_mixed = (native.max(1) > imgsz).mean() > LARGE_SHARE
-            ways.insert(0, f"--tile{' --whole-picture' * int(is_mixed)}, which keeps the pictures' resolution,")
+            ways.insert(0, f"{_tile_options(native.max(1), imgsz)}, which keeps the pictures' resolution,")
         advice.append(
             f"At size {imgsz}, {share:.0%} of the boxes are narrower than {stride} px. Try {' or '.join(ways)}."
         )
@@ -53,6 +53,14 @@ def size_advice(
             "Try a smaller --imgsz, or the mod 'head=detect(bins=32)'."
         )
     return advice
+
+
+def _tile_options(lengths: NDArray[np.floating], imgsz: int) -> str:
+    """Small tiles give more steps for the same time, as long as nearly every object fits well into one."""
+    usual = np.quantile(lengths, 1 - LARGE_SHARE)
+    if imgsz > SMALL_TILE >= 4 * usual:
+        return f"--tile {SMALL_TILE} in the place of --imgsz"
+    return "--tile --whole-picture" if usual > imgsz else "--tile"
 
 
 def class_advice(dataset: Dataset, train: str = "train") -> list[str]:

@@ -8,20 +8,17 @@ from yolomods.data.augmentation import Sample
 from yolomods.data.dataset import Split
 from yolomods.data.warp import MIN_VISIBLE
 
-# Where objects are rare, crops from anywhere would nearly all be empty.
-SHARE_AT_OBJECTS = 0.5
-
 
 def crops_per_picture(split: Split, side: int) -> NDArray[np.int64]:
     """As many as have the picture's area, so that an epoch shows about every pixel once."""
     return np.rint((split.pictures.sizes / side).clip(min=1).prod(1)).astype(np.int64)
 
 
-def random_crop(sample: Sample, size: int, rng: Generator) -> Sample:
+def random_crop(sample: Sample, size: int, rng: Generator, at_object: bool) -> Sample:
     """A square of `size`, or less where the picture is smaller, with the boxes of which enough is in it."""
     pixels, boxes, labels = sample
     extent = np.array(pixels.shape[1::-1])
-    if len(boxes) and rng.random() < SHARE_AT_OBJECTS:
+    if at_object and len(boxes):
         centre = boxes[rng.integers(len(boxes))].reshape(2, 2).mean(0) + rng.uniform(-0.4, 0.4, 2) * size
     else:
         centre = rng.uniform(0, extent)

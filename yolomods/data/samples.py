@@ -21,6 +21,8 @@ from yolomods.tiling import Tiling
 
 SHARE_OF_FREE_DISK = 0.4
 SHARE_OF_WHOLE_PICTURES = 0.2
+# Where objects are rare, crops from anywhere would nearly all be empty.
+SHARE_AT_OBJECTS = 0.8
 
 Item = tuple[Pixels, dict[str, Any]]
 Batch = tuple[Tensor, list[dict[str, Any]]]
@@ -120,11 +122,20 @@ class TrainingSamples(Dataset[Item]):
 
     def _source(self, index: int, rng: Generator) -> Sample:
         """A picture or a crop that fits into the square."""
-        is_whole = self._wholes is not None and rng.random() < SHARE_OF_WHOLE_PICTURES
-        pixels, place = (self._wholes if self._wholes and is_whole else self.cache)[self._picture(index)]
-        boxes, labels = self.split.truth(self._picture(index)).wanted()
-        sample = Sample(pixels, boxes * np.array(place.scale, np.float32), labels)
-        return random_crop(sample, self.imgsz, rng) if self.tiling and not is_whole else sample
+        picture = self._picture(index)
+        if not self.tiling:
+            return self._resized(picture, self.cache)
+        if self._wholes and rng.random() < SHARE_OF_WHOLE_PICTURES:
+            return self._resized(picture, self._wholes)
+        if at_object := bool(rng.random() < SHARE_AT_OBJECTS and self.split.offsets[-1]):
+            # Any object of the split, so that a crowded picture counts for as much as it does in the score.
+            picture = int(self.split.offsets.searchsorted(rng.integers(self.split.offsets[-1]), "right")) - 1
+        return random_crop(self._resized(picture, self.cache), self.imgsz, rng, at_object)
+
+    def _resized(self, picture: int, cache: PictureCache) -> Sample:
+        pixels, place = cache[picture]
+        boxes, labels = self.split.truth(picture).wanted()
+        return Sample(pixels, boxes * np.array(place.scale, np.float32), labels)
 
     def _picture(self, index: int) -> int:
         return int(self._ends.searchsorted(index, "right"))
