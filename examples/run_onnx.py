@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 CONF, IOU = 0.25, 0.7
 
 
-def suppress(boxes: Any, scores: Any) -> tuple[Any, Any, Any]:
+def suppress(boxes: Any, scores: Any, iou: float) -> tuple[Any, Any, Any]:
     """Each anchor offers its best class. Of two boxes of one class that overlap too much, the weaker goes."""
     labels, scores = scores.argmax(1), scores.max(1)
     waiting, kept = np.argsort(-scores)[: (scores > CONF).sum()], []
@@ -25,7 +25,7 @@ def suppress(boxes: Any, scores: Any) -> tuple[Any, Any, Any]:
         kept.append(best)
         sides = np.minimum(boxes[best, 2:], boxes[rest, 2:]) - np.maximum(boxes[best, :2], boxes[rest, :2])
         shared = sides.clip(min=0).prod(1)
-        waiting = rest[(shared <= IOU * (areas[best] + areas[rest] - shared)) | (labels[rest] != labels[best])]
+        waiting = rest[(shared <= iou * (areas[best] + areas[rest] - shared)) | (labels[rest] != labels[best])]
     return boxes[kept], scores[kept], labels[kept]
 
 
@@ -47,7 +47,7 @@ outputs = session.run(None, {"images": images.repeat(batch if isinstance(batch, 
 if about["nms"]:
     boxes, scores, labels = (each[outputs[3] == 0] for each in outputs[:3])
 else:
-    boxes, scores, labels = suppress(outputs[0][0], outputs[1][0])
+    boxes, scores, labels = suppress(outputs[0][0], outputs[1][0], IOU if about["needs_suppression"] else np.inf)
 
 corners = ((boxes.reshape(-1, 2, 2) - corner) * picture.size / size).clip(0, picture.size)
 for box, score, label in zip(corners.reshape(-1, 4), scores, labels, strict=True):

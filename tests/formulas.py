@@ -229,3 +229,43 @@ def ema(m, x, groups):
         mixed = np.tensordot(softmax(u.mean((1, 2))), v, 1) + np.tensordot(softmax(v.mean((1, 2))), u, 1)
         outputs.append(g * sigmoid(mixed))
     return np.concatenate(outputs)
+
+
+def c3(m, x):
+    y = conv(m.entry, x)
+    for block in m.blocks:
+        assert block.first.conv.kernel_size == (1, 1)
+        y = y + conv(block.second, conv(block.first, y))
+    return conv(m.exit, np.concatenate([y, conv(m.bypass, x)]))
+
+
+def leaky(m, x):
+    y = linear_conv(m, x)
+    return np.where(y > 0, y, 0.1 * y)
+
+
+def elan(m, x):
+    p, q = leaky(m.bypass, x), leaky(m.entry, x)
+    r = leaky(m.first, q)
+    return leaky(m.exit, np.concatenate([leaky(m.second, r), r, q, p]))
+
+
+def spp_csp(m, x):
+    z = leaky(m.entry, x)
+    pools = [windows(z, k, k // 2, constant_values=-np.inf).max((3, 4)) for k in (13, 9, 5)]
+    return leaky(m.exit, np.concatenate([leaky(m.join, np.concatenate([*pools, z])), leaky(m.bypass, x)]))
+
+
+def psa(m, x):
+    p, y = np.split(conv(m.entry, x), 2)
+    heads = [np.split(each, [32, 64]) for each in linear_conv(m.project, y).reshape(len(y) // 64, 128, -1)]
+    attended = np.concatenate([v @ softmax(q.T @ k / math.sqrt(32)).T for q, k, v in heads]).reshape(y.shape)
+    values = np.concatenate([v for _, _, v in heads]).reshape(y.shape)
+    y = y + linear_conv(m.join, attended + linear_conv(m.position, values))
+    return conv(m.exit, np.concatenate([p, y + linear_conv(m.feed[1], conv(m.feed[0], y))]))
+
+
+def cib(m, x):
+    y = conv(m.widen[1], conv(m.widen[0], x))
+    y = silu(linear_conv(m.large, y) + linear_conv(m.small, y))
+    return conv(m.narrow[1], conv(m.narrow[0], y))

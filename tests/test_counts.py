@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import BIN_CONSTANTS, count
+from helpers import BIN_CONSTANTS, calibrated, count
 
 from yolomods import build_model
 from yolomods import layers as L
@@ -40,6 +40,15 @@ LAYER_COUNTS = [
 ]
 NAMED_COUNTS = [
     ("yolov8n", 80, 3_157_200, 3_151_904, 8.744),
+    ("yolov5n", 80, 2_654_816, 2_649_200, 7.725),
+    ("yolov5n", 7, 2_509_829, 2_504_309, 7.070),
+    ("yolov5n", 5, 2_509_439, 2_503_919, 7.068),
+    ("yolov7-tiny", 80, 5_345_440, 5_338_080, 13.761),
+    ("yolov7-tiny", 7, 5_200_453, 5_193_189, 13.106),
+    ("yolov7-tiny", 5, 5_200_063, 5_192_799, 13.104),
+    ("yolov10n", 80, 2_775_520, 2_299_264, 8.628),
+    ("yolov10n", 7, 2_709_770, 2_266_533, 8.300),
+    ("yolov10n", 5, 2_708_990, 2_266_143, 8.295),
     ("yolov8s", 80, 11_166_560, 11_156_544, 28.603),
     ("yolov8m", 80, 25_902_640, 25_886_080, 78.937),
     ("yolov8l", 80, 43_691_520, 43_668_288, 165.149),
@@ -129,3 +138,20 @@ def test_a_counter_of_layers_gives_paper_bs_figure():
         flops for name, flops in count_flops(build_model("potato-yolov8n", 5).to("meta"), 640).items() if "ema" in name
     ]
     assert sum(seen + in_ema) / 1e9 == pytest.approx(8.181 - 0.944 - 1.416, abs=0.01)
+
+
+def test_yolov10_sheds_its_one_to_many_towers():
+    assert costs(build_model("yolov10n", 5).fused()) == (2_266_143, 6.591)
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "imgsz", "parameters", "gflops"),
+    [("ssd", 20, 300, 26_285_486, 62.747), ("faster-rcnn", 7, 640, 41_383_031, 181.485)],
+)
+def test_torchvision_s_detectors(name, classes, imgsz, parameters, gflops):
+    model = build_model(name, classes, seed=0)
+    if name == "faster-rcnn":
+        # With fresh statistics, the maps blow up, and fewer than the 1,000 proposals that are counted have an area.
+        calibrated(model)
+    assert count(model) == parameters
+    assert sum(count_flops(model, imgsz).values()) / 1e9 == pytest.approx(gflops, abs=0.01)

@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
         mixes = [wider_mix(6)]
         if metafunc.config.getoption("--all-mixes"):
             mixes = [*(("yolov8n", each) for each in random.Random(0).sample(SUBSETS, 6)), *map(wider_mix, range(7))]
+            mixes += [(name, []) for name in ("yolov5n", "yolov7-tiny", "yolov10n")]
         mixes = [*((name, []) for name in ("yolov8n", *PRESETS)), *mixes]
         metafunc.parametrize("mix", mixes, ids=["+".join([name, *mods]) for name, mods in mixes])
 
@@ -48,19 +49,34 @@ def in_a_row(layers):
 
 
 def every_layer():
-    plain = in_a_row(["se", "eca", "cbam", "dat", "identity"])
-    wide = ["c2f", "sppf", "rep", "rcs-osa", "sac", "gsconv", "vov-gscsp", "dynamic-conv"]
-    sources = [plain[-1].name, *wide]
+    plain = in_a_row(["se", "eca", "cbam", "dat", "identity", "yolo/cib"])
+    wide = [
+        "c2f",
+        "sppf",
+        "rep",
+        "rcs-osa",
+        "sac",
+        "gsconv",
+        "vov-gscsp",
+        "dynamic-conv",
+        "yolo/c3",
+        "yolo/elan",
+        "yolo/spp-csp",
+    ]
+    names = [plain[-1].name, *(f"w{index}" for index in range(len(wide)))]
     return around(
         *plain,
-        *(node(layer, layer, source, **WIDTH) for layer, source in zip(wide, sources, strict=False)),
-        node("mid", "conv", wide[-1], **WIDTH, kernel_size=3, stride=2),
+        *(node(name, layer, source, **WIDTH) for layer, source, name in zip(wide, names, names[1:], strict=False)),
+        node("mid", "yolo/sc-down", names[-1], **WIDTH),
         node("low", "dynamic-conv", "mid", **WIDTH, stride=2),
         node("tfe", "tfe", "stem", "mid", "low"),
         node("ssff", "ssff", "stem", "tfe", "low"),
         node("cpam", "cpam", "ssff", "stem"),
         node("sdi", "sdi", "mid", "cpam", "low"),
-        node("up", "upsample", "low", mode="bilinear"),
+        node("broad", "conv", "mid", out_channels=128),
+        node("pool", "yolo/pool", "broad"),
+        node("psa", "yolo/psa", "pool"),
+        node("up", "upsample", "psa", mode="bilinear"),
         node("add", "add", "sdi", "up"),
         node("concat", "concat", "add", "mid"),
         node("ema", "ema", "concat", groups=4),
@@ -94,7 +110,7 @@ def test_presets_and_mixes_export_at_any_size_with_no_3d_operator_and_no_path(mi
 
 def test_every_layer_exports_and_only_a_free_batch_runs_every_kernel():
     model = every_layer()
-    ours = {name for name in LAYERS if "timm" not in name}
+    ours = {name for name in LAYERS.everything() if "timm" not in name}
     assert ours <= {each.layer for each in model.graph}
     free = export_onnx(model, "free.onnx", imgsz=64, half=True)
     fixed = export_onnx(model, "fixed.onnx", imgsz=64, fixed=True, batch=2)

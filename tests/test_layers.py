@@ -80,13 +80,20 @@ CASES = [
         "vov-gscsp", ONE, {"out_channels": 32, "repeats": 2, "attention": L.ECA}, partial(f.vov_gscsp, attention=f.eca)
     ),
     Case("ema", WIDE, {}, partial(f.ema, groups=16)),
+    Case("yolo/c3", ONE, {**OUT, "repeats": 2, "residual": True}, f.c3),
+    Case("yolo/elan", ONE, OUT, f.elan),
+    Case("yolo/spp-csp", [(8, 14, 16)], OUT, f.spp_csp),
+    Case("yolo/pool", ONE, {}, lambda m, x: f.cells(x).max((2, 4))),
+    Case("yolo/sc-down", ONE, OUT, lambda m, x: f.linear_conv(m.depthwise, f.conv(m.point, x), 2)),
+    Case("yolo/psa", [(256, 3, 4)], {}, f.psa),
+    Case("yolo/cib", ONE, {}, f.cib),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 
 
 def test_every_layer_of_ours_has_a_case():
-    ours = {name for name in LAYERS if LAYERS[name].__module__.startswith("yolomods.")}
-    assert {case.name for case in CASES} == ours - {"timm-backbone"}
+    ours = {name for name, each in LAYERS.everything().items() if each.__module__.startswith("yolomods.")}
+    assert {case.name for case in CASES} == {name for name in ours if "timm" not in name}
 
 
 @every_case

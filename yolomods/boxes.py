@@ -121,7 +121,7 @@ def suppress(
 ) -> Detections:
     """Greedy per-class suppression of one picture's (anchors, 4) boxes and (anchors, classes) scores.
 
-    Each anchor offers its best class or, with `multi_label`, every class above `conf`.
+    Each anchor offers its best class or, with `multi_label`, every class above `conf`. An `iou` of 1 drops none.
     """
     # NaN fails every comparison, so it would pass for "nothing found".
     if not (scores.isfinite().all() and boxes.isfinite().all()):
@@ -137,8 +137,8 @@ def suppress(
     order = scores[anchors, labels].argsort(descending=True, stable=True)[:MAX_CANDIDATES]
     anchors, labels = anchors[order], labels[order]
     boxes, scores = boxes[anchors].float(), scores[anchors, labels].float()
-    survives = torch.zeros_like(labels, dtype=torch.bool)
-    for label in labels.unique():
+    survives = torch.full_like(labels, iou >= 1, dtype=torch.bool)
+    for label in labels.unique() if iou < 1 else ():
         (members,) = (labels == label).nonzero(as_tuple=True)
         survives[members[nms(boxes[members], scores[members], iou)]] = True
     return select({"boxes": boxes, "scores": scores, "labels": labels}, survives.nonzero()[:max_det, 0])

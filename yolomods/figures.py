@@ -13,11 +13,12 @@ from yolomods.fonts import families_for
 
 
 @contextmanager
-def figure_in(path: Path, width: float, height: float, texts: Sequence[str] = ()) -> Iterator[Figure]:
-    """`texts` are the users' names in it, for which fonts are found."""
+def figure_in(path: Path, width: float, height: float, texts: Sequence[str] = (), also: str = "") -> Iterator[Figure]:
+    """`texts` are the users' names in it, for which fonts are found. `also` is a second format to write."""
     # A class may be called "$5 to $10".
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.family": families_for(texts)}):
-        figure, content = Figure((width, height), dpi=110, layout="constrained"), io.BytesIO()
+        figure = Figure((width, height), dpi=110, layout="constrained")
         yield figure
-        figure.savefig(content, format=path.suffix[1:])
-    write_atomically(path, content.getbuffer())
+        for file in (path, path.with_suffix(f".{also}")) if also else (path,):
+            figure.savefig(content := io.BytesIO(), format=file.suffix[1:])
+            write_atomically(file, content.getbuffer())

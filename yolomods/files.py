@@ -97,6 +97,9 @@ class OutputFolder:
         out = self.out
         if out is not None and out.exists() and not (out.is_dir() and all(map(is_leftover, out.iterdir()))):
             raise UserError(f"{out} already holds files, and nothing is overwritten. Choose another --out.")
+        self.check_outside(inputs)
+
+    def check_outside(self, inputs: Iterable[Path]) -> None:
         target = self.out or RUNS / self.command
         for folder in inputs:
             if target.resolve().is_relative_to(folder.resolve()):

@@ -57,10 +57,13 @@ def in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def default_workers(device: torch.device, devices: int = 1) -> int:
     """Loader processes per device. A GPU waits for its loader; a CPU needs its cores for the network."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    spare = max(cores // devices - 1, 0)
+    spare = max(usable_cores() // devices - 1, 0)
     return min(spare if device.type == "cuda" else spare // 8, MAX_WORKERS)
 
 

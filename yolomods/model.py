@@ -58,6 +58,10 @@ class Detector(Network, Predictor):
         origin = self.origin
         return " + ".join(filter(None, [origin.get("model"), origin.get("backbone"), *origin.get("mods", [])]))
 
+    @property
+    def needs_suppression(self) -> bool:
+        return bool(getattr(self.head, "needs_suppression", True))
+
     def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
         """The losses against `[{"boxes": xyxy pixels, "labels": int64 from 0}, ...]`, one entry a picture."""
         return self.head.loss(raw, targets)
@@ -91,7 +95,7 @@ class Detector(Network, Predictor):
         self, images: Tensor, *, conf: float, iou: float, max_det: int | None = None, multi_label: bool = False
     ) -> list[Detections]:
         """Suppressed detections in a uint8 or float batch's own pixels, always in evaluation mode."""
-        weight = next(self.parameters())
+        weight, iou = next(self.parameters()), iou if self.needs_suppression else 1
         with self.evaluating():
             boxes, scores = self.decode(self(as_network_input(images.to(weight.device), weight.dtype)))
         return [

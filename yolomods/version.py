@@ -10,6 +10,7 @@ CONFIG_VERSION = 4
 NETWORK_VERSION = 1
 SPLIT_VERSION = 1
 ONNX_VERSION = 1
+STUDY_VERSION = 1
 
 
 def require_known_version(written: object, latest: int, what: object) -> int:

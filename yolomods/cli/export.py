@@ -6,11 +6,11 @@ from typing import Any
 from rich.table import Column
 
 from yolomods.build import load_model
-from yolomods.cli.scored_data import divided_as_trained
 from yolomods.cli.tables import print_table
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import DIVISION_FOLDER, write_division
 from yolomods.data.selection import select_for_scoring
+from yolomods.data.trained_division import divided_as_trained
 from yolomods.errors import UserError, listed
 from yolomods.files import OutputFolder, write_atomically, write_json
 from yolomods.hardware import set_threads

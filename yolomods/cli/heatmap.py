@@ -103,6 +103,8 @@ def heatmap(
 
 def _columns(models: Sequence[Detector], nodes: Sequence[str]) -> dict[str, list[str | None]]:
     """Under each heading, every model's node. With no `nodes`, what its head reads at each stride."""
+    if whole := [model.title for model in models if not map_names(model)]:
+        raise UserError(f"{whole[0]} is a single node, with no maps to draw.")
     known = dict.fromkeys(name for model in models for name in map_names(model))
     for name in nodes:
         if name not in known:

@@ -22,6 +22,8 @@ COMMANDS = {
     "predict": "Find and count objects in pictures, videos or a camera's stream.",
     "export": "Write a verified ONNX file, in float32, float16 or INT8.",
     "heatmap": "Draw where a node looks, for one model or several side by side.",
+    "ablate": "Train variants with several seeds, and report which differences are more than luck.",
+    "compare": "Write such a report for runs that are finished.",
     "profile": "Measure and draw a network: parameters, FLOPs and latency, by node.",
     "list": "Name the models, mods, layers and other parts, or a model's nodes.",
 }

@@ -2,7 +2,7 @@
 
 import inspect
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_origin
 
@@ -45,26 +45,30 @@ def parse_options(command: Callable[..., Any], arguments: Sequence[str], title: 
 
 def read_config(file: Path, command: Callable[..., Any]) -> tuple[dict[str, Any], int]:
     """A file's options and its format's version. Values are read as text, then exactly as if they had been typed."""
-    parser, flags, _ = _make_parser(command, command.__name__)
     written = read_yaml(file)
     try:
         if not isinstance(written, dict):
             raise UserError("expected lines such as 'epochs: 100'.")
-        if "names" in written or "source" in written.keys() - flags:
+        if "names" in written or "source" in written.keys() - inspect.signature(command).parameters:
             raise UserError("it describes a data set. Give it as --data.")
         if "nodes" in written:
             raise UserError("it describes a network. Give it as --model.")
         version = require_known_version(written.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, "it")
-        arguments = []
-        for key, value in written.items():
-            name = key.replace("-", "_")
-            if name not in flags:
-                raise unknown_name("option", key, flags)
-            if value not in (*NOTHING, []):
-                arguments += [flags[name], *map(str, value)] if isinstance(value, list) else [f"{flags[name]}={value}"]
-        return {name: value for name, value in vars(parser.parse_args(arguments)).items() if name != "config"}, version
+        return options_from(written, command), version
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+def options_from(written: Mapping[str, Any], command: Callable[..., Any]) -> dict[str, Any]:
+    parser, flags, _ = _make_parser(command, command.__name__)
+    arguments = []
+    for key, value in written.items():
+        name = key.replace("-", "_")
+        if name not in flags:
+            raise unknown_name("option", key, flags)
+        if value not in (*NOTHING, []):
+            arguments += [flags[name], *map(str, value)] if isinstance(value, list) else [f"{flags[name]}={value}"]
+    return {name: value for name, value in vars(parser.parse_args(arguments)).items() if name != "config"}
 
 
 def _make_parser(command: Callable[..., Any], title: str) -> tuple[ArgumentParser, dict[str, str], dict[str, str]]:

@@ -97,7 +97,7 @@ def predict(
     tiling, _ = model.tiling_and_size(imgsz, **options)
     options |= {"classes": classes, "max_det": max_det, "batch_size": batch, "precision": precision}
     options |= {"imgsz": imgsz, "conf": conf, "iou": iou}
-    find = partial(model.predict, **options)
+    find: Any = partial(model.predict, **options)
     # With no pictures, this only checks the options.
     find([])
     shown = list(range(len(names))) if classes is None else model.labels_of(classes)

@@ -10,12 +10,9 @@ from yolomods.cli.options import read_config
 from yolomods.errors import UserError
 from yolomods.evaluation.report import score_table
 from yolomods.files import OutputFolder
-from yolomods.networks.graph_file import is_graph_file
-from yolomods.plugins import plugin_reference
-from yolomods.training.config import CONFIG_FILE, RunConfig
+from yolomods.training.config import CONFIG_FILE, MACHINE_OPTIONS, RunConfig, with_absolute_paths
 from yolomods.training.run import run_training
 
-MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "cache_gb", "compile", "plugin")
 # A resumed run may change these for good. Its data is compared by content.
 DATA_OPTIONS = ("data", "skip_faulty")
 
@@ -129,14 +126,7 @@ def train(
         The run's folder.
     """
     named: dict[str, Any] = {name: value for name, value in locals().items() if value is not None}
-    for name in named.keys() & {"data", "weights", "pretrained", "model"}:
-        if not isinstance(named[name], bool) and (name != "model" or is_graph_file(named[name])):
-            named[name] = str(Path(named[name]).expanduser().absolute())
-    for name in named.keys() & {"mods", "augment", "device", "freeze", "plugin"}:
-        named[name] = [named[name]] if isinstance(named[name], str | Path) else list(named[name])
-    if plugin is not None:
-        named["plugin"] = [plugin_reference(each) for each in named["plugin"]]
-
+    named = with_absolute_paths(named)
     for name in ("out", "resume", "allow_changed_data"):
         named.pop(name, None)
     if resume is not None and out is not None and Path(resume).resolve() != Path(out).resolve():

@@ -7,12 +7,12 @@ from typing import Any
 from rich.console import Console
 
 from yolomods.build import is_onnx
-from yolomods.cli.scored_data import divided_as_trained
 from yolomods.cli.trained_model import open_model
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import DIVISION_FOLDER
 from yolomods.data.findings import FINDINGS_FILE, summary_lines, write_findings
 from yolomods.data.selection import select_for_scoring
+from yolomods.data.trained_division import divided_as_trained
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import score_table, write_report
 from yolomods.evaluation.scores import Scores

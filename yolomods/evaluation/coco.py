@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,17 @@ COCO_CAP = 100
 CROWDED_CAP = 500
 
 
+class ClassMatches(NamedTuple):
+    """One class's detections, best first, and for each picture its number of `labels`."""
+
+    pictures: NDArray[np.int64]
+    scores: Floats
+    is_hit: NDArray[np.bool_]
+    """(IoU thresholds, detections), like `is_ignored`."""
+    is_ignored: NDArray[np.bool_]
+    labels: NDArray[np.int64]
+
+
 def detection_cap(most_labels: int) -> int:
     """Detections scored per picture and class. COCO's 100 would fail even a perfect result on a crowded picture."""
     return COCO_CAP if most_labels <= COCO_CAP else max(CROWDED_CAP, 2 * most_labels)
@@ -30,6 +41,13 @@ def score_detections(
     truths: Sequence[Truth], detections: Sequence[Detections], class_names: Sequence[str], max_det: int | None = None
 ) -> Scores:
     """Score each picture's detections against its truth, both in the same pixels."""
+    return score_and_match(truths, detections, class_names, max_det)[0]
+
+
+def score_and_match(
+    truths: Sequence[Truth], detections: Sequence[Detections], class_names: Sequence[str], max_det: int | None = None
+) -> tuple[Scores, list[ClassMatches]]:
+    """With the matches of each class that has labels."""
     if not all(found["boxes"].isfinite().all() and found["scores"].isfinite().all() for found in detections):
         raise UserError("Detections that are not finite cannot be scored.")
     labels = [truth.wanted()[1] for truth in truths]
@@ -44,7 +62,8 @@ def score_detections(
 
     # Axes: IoU threshold, recall, class, size. Read directly, because `summarize` assumes a cap of 100.
     precision = run.eval["precision"][..., 0]
-    confidence, at_best = _best_operating_point(run, counts[present])
+    matches = [_matches(run, column) for column in range(len(present))]
+    confidence, at_best = _best_operating_point(matches, counts[present])
     classes = [ClassScores(name, 0) for name in class_names]
     for column, label in enumerate(present.tolist()):
         ap, ap50 = float(precision[:, :, column, 0].mean()), float(precision[0, :, column, 0].mean())
@@ -52,7 +71,7 @@ def score_detections(
     curves = np.full((len(class_names), precision.shape[1]), np.nan)
     curves[present] = precision[0, :, :, 0].T
     mean_precision, mean_recall, mean_f1 = at_best.mean(1).tolist()
-    return Scores(
+    scores = Scores(
         map=float(precision[..., 0].mean()),
         map50=float(precision[0, ..., 0].mean()),
         map75=float(precision[5, ..., 0].mean()),
@@ -69,6 +88,7 @@ def score_detections(
         classes=classes,
         precision_curves=curves,
     )
+    return scores, matches
 
 
 def _run_pycocotools(
@@ -112,18 +132,23 @@ def _mean_where_labelled(precision: Floats) -> float | None:
     return float(labelled.mean()) if labelled.size else None
 
 
-def _best_operating_point(run: COCOeval, label_counts: NDArray[np.int64]) -> tuple[float, Floats]:
+def _matches(run: COCOeval, column: int) -> ClassMatches:
+    images = len(run.params.imgIds)
+    start = column * len(run.params.areaRng) * images
+    rows = {index: each for index, each in enumerate(run.evalImgs[start : start + images]) if each is not None}
+    scores, hits, ignored = (
+        np.concatenate([each[key] for each in rows.values()], -1) for key in ("dtScores", "dtMatches", "dtIgnore")
+    )
+    pictures = np.repeat(list(rows), [len(each["dtScores"]) for each in rows.values()])
+    order, labels = np.argsort(-scores, kind="stable"), np.zeros(images, np.int64)
+    labels[list(rows)] = [np.count_nonzero(each["gtIgnore"] == 0) for each in rows.values()]
+    return ClassMatches(pictures[order], scores[order], hits[:, order] > 0, ignored[:, order].astype(bool), labels)
+
+
+def _best_operating_point(matches: Sequence[ClassMatches], label_counts: NDArray[np.int64]) -> tuple[float, Floats]:
     """The confidence with the highest mean F1 at IoU 0.5, and (3, classes) precision, recall and F1 there."""
-    images, sizes = len(run.params.imgIds), len(run.params.areaRng)
-    hits, misses = [], []
-    for column in range(len(label_counts)):
-        start = column * sizes * images
-        matches = [each for each in run.evalImgs[start : start + images] if each is not None]
-        scores = np.concatenate([each["dtScores"] for each in matches])
-        matched = np.concatenate([each["dtMatches"][0] > 0 for each in matches])
-        counted = ~np.concatenate([each["dtIgnore"][0] for each in matches]).astype(bool)
-        hits.append(np.sort(scores[matched & counted]))
-        misses.append(np.sort(scores[~matched & counted]))
+    hits = [each.scores[each.is_hit[0] & ~each.is_ignored[0]][::-1] for each in matches]
+    misses = [each.scores[~each.is_hit[0] & ~each.is_ignored[0]][::-1] for each in matches]
 
     # F1 can only peak at the score of a correct detection.
     peaks = np.unique(np.concatenate(hits))

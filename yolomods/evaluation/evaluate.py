@@ -43,11 +43,27 @@ def evaluate(
     whole_picture: bool | None = None,
 ) -> Evaluation:
     """Score on the model's own device. `max_det` is the number of detections scored per picture and class."""
-    class_order = model.class_order(dataset.num_classes, dataset.class_names)
     pictures = dataset.split(split)
     tiling, imgsz = model.tiling_and_size(imgsz, tile, tile_overlap, whole_picture)
     require_at_least(1, batch=batch_size, max_det=max_det)
-    max_det = max_det or detection_cap(pictures.most_labels)
+    detections = detect_in_split(model, dataset, split, (tiling, imgsz), max_det, batch_size, workers)
+    truths = list(map(pictures.truth, range(len(pictures))))
+    scores = score_detections(truths, detections, dataset.class_names or model.label_names, max_det)
+    return Evaluation(scores, detections, dataset, pictures, imgsz, tiling)
+
+
+def detect_in_split(
+    model: Predictor,
+    dataset: Dataset,
+    split: str,
+    view: tuple[Tiling | None, int] | None = None,
+    max_det: int | None = None,
+    batch_size: int = 16,
+    workers: int = 0,
+) -> list[Detections]:
+    """What is scored. `view` is the tiling and the size, by default the model's own."""
+    class_order, pictures = model.class_order(dataset.num_classes, dataset.class_names), dataset.split(split)
+    (tiling, imgsz), max_det = view or model.tiling_and_size(), max_det or detection_cap(pictures.most_labels)
     # Its own generator, so that scoring leaves the caller's random numbers alone.
     loader = DataLoader(
         ScoringSamples(pictures, imgsz, tiling),
@@ -56,11 +72,5 @@ def evaluate(
         collate_fn=collate,
         generator=torch.Generator(),
     )
-    pairs = [
-        pair
-        for images, targets in progress(loader, "Scoring", "batch")
-        for pair in collect(model, images, targets, max_det, class_order)
-    ]
-    truths, detections = [truth for truth, _ in pairs], [found for _, found in pairs]
-    scores = score_detections(truths, detections, dataset.class_names or model.label_names, max_det)
-    return Evaluation(scores, detections, dataset, pictures, imgsz, tiling)
+    batches = progress(loader, "Scoring", "batch")
+    return [found for images, targets in batches for _, found in collect(model, images, targets, max_det, class_order)]

@@ -90,6 +90,8 @@ class Export:
         val_split: str,
     ) -> None:
         require_at_least(1, batch=batch)
+        if not getattr(model.head, "exports", True):
+            raise UserError(f"{model.title} is for comparison, and is not exported. The YOLOs are.")
         if sum(each.numel() for each in model.state_dict().values()) * 4 > MOST_BYTES:
             raise UserError("The weights take more than 2 GB, which is the limit of one ONNX file.")
         if data:
@@ -101,7 +103,13 @@ class Export:
         self.data, self.train_split, self.val_split = data, train_split, val_split
         sizes = self.imgsz, self.tiling, model.stride, model.min_size
         self.description = Description(
-            model.title, model.num_classes, model.class_names, *sizes, "float32", license=model.origin.get("license")
+            model.title,
+            model.num_classes,
+            model.class_names,
+            *sizes,
+            "float32",
+            license=model.origin.get("license"),
+            needs_suppression=model.needs_suppression,
         )
 
     def run(
@@ -114,6 +122,8 @@ class Export:
             raise UserError("--int8 needs --data: it is calibrated on your training pictures.")
         require_at_least(0, max_loss=max_loss)
         require_thresholds(**nms or {"conf": CONF, "iou": IOU})
+        if nms and not self.model.needs_suppression:
+            nms = {**nms, "iou": 1.0}
         log.info("Tracing the network, which takes a while.")
         folded = self.model.fused().requires_grad_(False)
         for layer in folded.nodes.values():

@@ -27,6 +27,7 @@ class Description:
     precision: str
     nms: dict[str, float] | None = None
     license: str | None = None
+    needs_suppression: bool = True
 
 
 def describe(model: ModelProto, description: Description) -> None:

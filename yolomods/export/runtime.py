@@ -56,6 +56,7 @@ class OnnxDetector(Predictor):
     def detect(
         self, images: Tensor, *, conf: float, iou: float, max_det: int | None = None, multi_label: bool = False
     ) -> list[Detections]:
+        iou = iou if self.description.needs_suppression else 1
         return [
             suppress(*each, conf=conf, iou=iou, max_det=max_det, multi_label=multi_label)
             for each in zip(*self.decode(images), strict=True)

@@ -46,13 +46,18 @@ class DetectHead(nn.Module):
         self.criterion = DetectionLoss(TaskAlignedAssigner(min_side=2 * min(strides)))
 
     def forward(self, maps: Sequence[Tensor]) -> HeadOutput:
-        box_logits = _run_towers(self.box_towers, maps).unflatten(2, (4, self.bins))
-        return HeadOutput(box_logits, _run_towers(self.class_towers, maps), *make_anchors(maps, self.strides))
+        return HeadOutput(*self.logits(self.box_towers, self.class_towers, maps), *make_anchors(maps, self.strides))
+
+    def logits(self, boxes: nn.ModuleList, classes: nn.ModuleList, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return _run_towers(boxes, maps).unflatten(2, (4, self.bins)), _run_towers(classes, maps)
 
     def loss(self, raw: HeadOutput, targets: Targets) -> Losses:
-        # Only in training: outside it, processes need not see the same number of batches.
-        shared = self.training and torch.is_grad_enabled() and in_process_group()
-        return self.criterion(raw, targets, across_processes=shared)
+        return self.criterion(raw, targets, across_processes=self.shares_divisor)
+
+    @property
+    def shares_divisor(self) -> bool:
+        """Only in training: outside it, processes need not see the same number of batches."""
+        return self.training and torch.is_grad_enabled() and in_process_group()
 
     def set_loss(
         self, *, box_loss: str | None = None, class_loss: str | None = None, assigner: str | None = None
@@ -62,7 +67,7 @@ class DetectHead(nn.Module):
     @torch.no_grad()
     def set_priors(self, imgsz: int) -> None:
         """Expect five objects at this size, and near sides rather than far ones. A bias that has learnt stays."""
-        for boxes, classes, stride in zip(self.box_towers, self.class_towers, self.strides, strict=False):
+        for boxes, classes, stride in self._levels():
             box_bias, class_bias = (dict(tower.named_parameters()).get("2.bias") for tower in (boxes, classes))
             if box_bias is not None and box_bias.requires_grad and (box_bias == BOX_BIAS).all():
                 box_bias.copy_(-BOX_PRIOR_SLOPE * (torch.arange(len(box_bias)) % self.bins))
@@ -76,6 +81,9 @@ class DetectHead(nn.Module):
     def class_tensors(self) -> list[str]:
         """The keys in this head's state whose rows are classes."""
         return [f"class_towers.{level}.2.{kind}" for level in range(len(self.strides)) for kind in ("weight", "bias")]
+
+    def _levels(self) -> list[tuple[nn.Module, nn.Module, int]]:
+        return list(zip(self.box_towers, self.class_towers, self.strides, strict=False))
 
 
 def _class_prior(num_classes: int, imgsz: int, stride: int) -> float:

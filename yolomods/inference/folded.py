@@ -51,4 +51,5 @@ class Folded:
             return list(zip(*self.model.decode(self.model(images)), strict=True))
 
     def detect(self, images: Tensor, *, conf: float, iou: float) -> list[Detections]:
+        iou = iou if self.model.needs_suppression else 1
         return [suppress(*each, conf=conf, iou=iou) for each in self.decode(images, conf)]

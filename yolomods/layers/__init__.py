@@ -6,19 +6,24 @@ a sequence of tensors.
 
 from yolomods.layers.add import Add
 from yolomods.layers.c2f import C2f
+from yolomods.layers.c3 import C3
 from yolomods.layers.cbam import CBAM
+from yolomods.layers.cib import CIB
 from yolomods.layers.concat import Concat
 from yolomods.layers.conv import Conv
 from yolomods.layers.cpam import CPAM
 from yolomods.layers.dat import DAT
 from yolomods.layers.dynamic_conv import DynamicConv
 from yolomods.layers.eca import ECA
+from yolomods.layers.elan import ELAN, SPPCSP, Pool
 from yolomods.layers.ema import EMA
 from yolomods.layers.gsconv import GSConv
 from yolomods.layers.identity import Identity
+from yolomods.layers.psa import PSA
 from yolomods.layers.rcs_osa import RCSOSA
 from yolomods.layers.rep import Rep
 from yolomods.layers.sac import SAC
+from yolomods.layers.sc_down import SCDown
 from yolomods.layers.sdi import SDI
 from yolomods.layers.se import SE, SENetV2
 from yolomods.layers.sppf import SPPF
@@ -27,9 +32,44 @@ from yolomods.layers.tfe import TFE
 from yolomods.layers.timm_backbone import TimmBackbone
 from yolomods.layers.upsample import Upsample
 from yolomods.layers.vov_gscsp import GSBottleneck, VoVGSCSP
+from yolomods.registry import LAYERS
+
+# Under a prefix, since many users have registered a `c3` or a `psa` of their own.
+LAYERS.register_family(
+    "yolo", lambda: {"c3": C3, "elan": ELAN, "spp-csp": SPPCSP, "pool": Pool, "sc-down": SCDown, "psa": PSA, "cib": CIB}
+)
 
 __all__ = [
-    "CBAM", "CPAM", "DAT", "ECA", "EMA", "RCSOSA", "SAC", "SDI", "SE", "SPPF", "SSFF", "TFE",
-    "Add", "C2f", "Concat", "Conv", "DynamicConv", "GSBottleneck", "GSConv", "Identity", "Rep", "SENetV2",
-    "TimmBackbone", "Upsample", "VoVGSCSP",
+    "C3",
+    "CBAM",
+    "CIB",
+    "CPAM",
+    "DAT",
+    "ECA",
+    "ELAN",
+    "EMA",
+    "PSA",
+    "RCSOSA",
+    "SAC",
+    "SDI",
+    "SE",
+    "SPPCSP",
+    "SPPF",
+    "SSFF",
+    "TFE",
+    "Add",
+    "C2f",
+    "Concat",
+    "Conv",
+    "DynamicConv",
+    "GSBottleneck",
+    "GSConv",
+    "Identity",
+    "Pool",
+    "Rep",
+    "SCDown",
+    "SENetV2",
+    "TimmBackbone",
+    "Upsample",
+    "VoVGSCSP",
 ]  # fmt: skip

@@ -19,11 +19,12 @@ class Bottleneck(nn.Module):
         conv: LayerFactory | None,
         attention: LayerFactory | None,
         block: LayerFactory | None,
+        first_kernel: int = 3,
     ) -> None:
         super().__init__()
         # Under a name of its own, so that a transfer never takes a block's weights for a convolution's.
         self.block = build_block(block, channels, conv) if block else nn.Identity()
-        self.first = build_inside(None if block else Conv, channels, kernel_size=3)
+        self.first = build_inside(None if block else Conv, channels, kernel_size=first_kernel)
         self.second = build_inside(None if block else conv or Conv, channels, kernel_size=3)
         self.attention = build_attention(attention, channels)
         self.residual = residual

@@ -10,7 +10,7 @@ from yolomods.registry import register_layer
 
 @register_layer("conv")
 class Conv(nn.Module):
-    """SiLU(BN(conv x)), with no bias and padding k // 2; `activation` may name another, or be `False`.
+    """SiLU(BN(conv x)), with no bias and by default padding k // 2; `activation` may name another, or be `False`.
 
     (B, in, H, W) -> (B, out, H / stride, W / stride). The basic unit of YOLOv8.
     """
@@ -23,11 +23,11 @@ class Conv(nn.Module):
         stride: int = 1,
         groups: int = 1,
         activation: bool | str = True,
+        padding: int | None = None,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(
-            in_channels, out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False
-        )
+        padding = kernel_size // 2 if padding is None else padding
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, groups=groups, bias=False)
         self.norm: nn.Module = batch_norm(out_channels)
         self.activation = build_activation(activation)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from yolomods.errors import UserError, unknown_name
-from yolomods.networks.edits import swap_layer
+from yolomods.networks.edits import replace_layer, swap_layer
 from yolomods.networks.yolov8 import BACKBONE_BLOCKS, BACKBONE_STEPS
 from yolomods.registry import LAYERS, Registered, Registry
 from yolomods.spec import Graph, edit, find, insert_after, names, node, rename, rewire, set_args, splice
@@ -76,6 +76,9 @@ def tfe(graph: Graph, style: str = "full") -> Graph:
             node(from_fine, "conv", _after_insertions(graph, fine), out_channels=width),
         )
         graph = edit(graph, f"{block}_fuse", layer="tfe", inputs=inputs, args={"style": style})
+        if f"{block}_side" in names(graph):
+            # YOLOv7's lateral Conv, which only that fusion read.
+            graph = splice(graph, f"{block}_side")
         graph = rewire(graph, {coarse: from_coarse}, only=[f"{rising}_fuse"])
     return graph
 
@@ -84,8 +87,12 @@ def tfe(graph: Graph, style: str = "full") -> Graph:
 def ssff(graph: Graph, style: str = "full") -> Graph:
     """SSFF fuses c3, c4 and c5, and CPAM joins that to p3 on its way to the head."""
     head, p3 = graph[-1], _after_insertions(graph, "p3")
-    levels = (_after_insertions(graph, name) for name in BACKBONE_BLOCKS[1:])
-    fusion = (node("ssff", "ssff", *levels, style=style), node("cpam", "cpam", p3, "ssff"))
+    fine, *coarser = (_after_insertions(graph, name) for name in BACKBONE_BLOCKS[1:])
+    have, need = (find(graph, name).args.get("out_channels") for name in ("c3", "p3"))
+    # CPAM adds the two, and YOLOv7's neck is narrower than its backbone.
+    adapter = [node("ssff_fine", "conv", fine, out_channels=need)] if have and need and have != need else []
+    fine = "ssff_fine" if adapter else fine
+    fusion = (*adapter, node("ssff", "ssff", fine, *coarser, style=style), node("cpam", "cpam", p3, "ssff"))
     return rewire(splice(graph, head.name, *fusion, head), {p3: "cpam"}, only=[head.name])
 
 
@@ -109,7 +116,14 @@ def rcs_osa(graph: Graph) -> Graph:
 def dynamic_conv(graph: Graph, kernels: int = 4, **options: Any) -> Graph:
     """The backbone's downsampling after the stem, down2 to down5, becomes DynamicConv."""
     for name in BACKBONE_STEPS:
-        graph = swap_layer(graph, name, "dynamic-conv", kernels=kernels, **options)
+        # A pool has no width to pass on, so the dry run finds it.
+        args = {"kernels": kernels, **options}
+        is_pool = "out_channels" not in find(graph, name).args
+        graph = (
+            replace_layer(graph, name, "dynamic-conv", args)
+            if is_pool
+            else swap_layer(graph, name, "dynamic-conv", **args)
+        )
     return graph
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yolomods.errors import UserError, unknown_name
+from yolomods.networks.comparison import COMPARISON_MODELS
 from yolomods.networks.compose import Composition, named_mods
 from yolomods.networks.graph_file import is_graph_file, read_graph
 from yolomods.networks.variants import WITHOUT, extend_mods
@@ -34,6 +35,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {f"yolov8{scale}": Preset(yolov8(scale)) for scale in SCALES}
+PRESETS |= {name: Preset(graph) for name, graph in COMPARISON_MODELS.items()}
 
 
 def find_preset(name: str | Path) -> Preset:

@@ -2,15 +2,19 @@
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from yolomods.errors import require_at_least
 from yolomods.files import write_atomically
+from yolomods.networks.graph_file import is_graph_file
+from yolomods.plugins import plugin_reference
 from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
 from yolomods.version import CONFIG_VERSION
 
 CONFIG_FILE = "config.yaml"
+MACHINE_OPTIONS = ("device", "precision", "threads", "workers", "cache_gb", "compile", "plugin")
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,24 @@ class RunConfig:
         return make_recipe(self.recipe, **{name: value for name, value in asdict(self).items() if name in settings})
 
     def write(self, folder: Path) -> None:
+        self.write_file(folder / CONFIG_FILE)
+
+    def write_file(self, file: Path, resuming: bool = False) -> None:
+        """For `resuming`, only what a run that has begun may be told."""
         options = {name: value for name, value in asdict(self).items() if value is not None}
+        options = {name: value for name, value in options.items() if not resuming or name in (*MACHINE_OPTIONS, "data")}
         text = yaml.safe_dump({"format_version": CONFIG_VERSION, **options}, sort_keys=False, allow_unicode=True)
-        write_atomically(folder / CONFIG_FILE, text.encode())
+        write_atomically(file, text.encode())
+
+
+def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
+    """Options as a run stores them: files are found from any folder, and what may be a list is one."""
+    named = dict(options)
+    for name in named.keys() & {"data", "weights", "pretrained", "model"}:
+        if not isinstance(named[name], bool) and (name != "model" or is_graph_file(named[name])):
+            named[name] = str(Path(named[name]).expanduser().absolute())
+    for name in named.keys() & {"mods", "augment", "device", "freeze", "plugin"}:
+        named[name] = [named[name]] if isinstance(named[name], str | Path) else list(named[name])
+    if "plugin" in named:
+        named["plugin"] = [plugin_reference(each) for each in named["plugin"]]
+    return named

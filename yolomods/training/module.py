@@ -112,6 +112,7 @@ class DetectionModule(ScoringModule):
             total_batch=batch_size * self.trainer.world_size,
             batches_per_epoch=int(self.trainer.num_training_batches),
             epochs=planned_epochs(self.trainer, self.recipe, len(loader), batch_size),
+            rates=getattr(self.model.head, "rates", None),
         )
         if self._resumed and (planned := self._resumed["epochs"]) not in (None, plan.epochs):
             rank_zero_warn(

@@ -27,8 +27,12 @@ def parameters_by_role(model: nn.Module) -> dict[str, list[nn.Parameter]]:
 
 
 def hidden_kernels(model: nn.Module, head: nn.Module) -> set[nn.Parameter]:
-    """What Muon suits: kernels that mix channels, but for the head's outputs, which are those with a bias."""
-    outputs = {each.weight for each in head.modules() if isinstance(each, nn.Conv2d) and each.bias is not None}
+    """What Muon suits: kernels that mix channels, but for the head's outputs, which are those with a bias,
+    unless it names its `output_layers()`.
+    """
+    layers = getattr(head, "output_layers", lambda: [head])()
+    parts = (each for layer in layers for each in layer.modules())
+    outputs = {each.weight for each in parts if isinstance(each, nn.Conv2d) and each.bias is not None}
     kernels = (each for name, each in model.named_parameters() if name.endswith("weight") and each.ndim == 4)
     return {each for each in kernels if min(each.shape[:2]) > 1} - outputs
 

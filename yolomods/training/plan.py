@@ -1,6 +1,7 @@
 """A recipe worked out for one run."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,8 +73,16 @@ class Plan:
         return end if done >= self.warmup_batches else start + (end - start) * done / self.warmup_batches
 
 
-def make_plan(recipe: Recipe, *, num_classes: int, total_batch: int, batches_per_epoch: int, epochs: int) -> Plan:
-    """Fill in what the recipe leaves open. `total_batch` counts all devices."""
+def make_plan(
+    recipe: Recipe,
+    *,
+    num_classes: int,
+    total_batch: int,
+    batches_per_epoch: int,
+    epochs: int,
+    rates: Mapping[str, float] | None = None,
+) -> Plan:
+    """Fill in what the recipe leaves open. `total_batch` counts all devices. `rates` are a model's own."""
     automatic = recipe.optimizer is None and recipe.lr is None
     nominal_steps = math.ceil(batches_per_epoch * total_batch / max(total_batch, NOMINAL_BATCH)) * epochs
     optimizer = _named_or(
@@ -91,12 +100,12 @@ def make_plan(recipe: Recipe, *, num_classes: int, total_batch: int, batches_per
     averaged_steps = max(recipe.average_share * steps, 1)
     return Plan(
         optimizer=optimizer,
-        lr=_named_or(recipe.lr, lr),
+        lr=_named_or(recipe.lr, (rates or {}).get(optimizer, lr)),
         momentum=momentum,
         weight_decay=_named_or(recipe.weight_decay, decay),
         accumulate=accumulate,
         warmup_batches=round(_named_or(recipe.warmup_epochs, warmup) * batches_per_epoch),
-        warmup_bias_lr=_named_or(recipe.warmup_bias_lr, 0.1 if sgd and not automatic else 0.0),
+        warmup_bias_lr=_named_or(recipe.warmup_bias_lr, 0.1 if sgd and not (automatic or rates) else 0.0),
         warmup_momentum=min(0.8, momentum) if sgd else momentum,
         warmup_accumulate=_named_or(recipe.accumulate, 1),
         final_lr_ratio=recipe.final_lr_ratio,

@@ -11,8 +11,10 @@ import torch
 from lightning import Trainer
 
 from yolomods.build import build_model, load_model
+from yolomods.data.dataset import Dataset
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import DIVISION_FOLDER, membership_behind, recorded_membership
+from yolomods.data.membership import Membership
 from yolomods.errors import UserError, listed
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.evaluation.report import write_report
@@ -30,6 +32,7 @@ from yolomods.training.launch import plan_launch
 from yolomods.training.module import DetectionModule
 from yolomods.training.run_record import CHECKPOINT_FILE, RunRecord
 from yolomods.training.stopping import ending_cleanly
+from yolomods.version import __version__
 
 LIGHTNING_PRECISIONS: dict[str, Any] = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
 VARIANT_OPTIONS = (
@@ -72,7 +75,7 @@ def run_training(
         checkpoint = _checkpoint_in(place) if isinstance(place, Path) else None
         data = _data_for(config, place)
         data.refuses_changes = not allow_changed_data
-        model = _model_for(config, data, checkpoint)
+        model = model_for(config, data, checkpoint)
         data.tiling, data.imgsz = model.tiling_and_size(
             config.imgsz, config.tile, config.tile_overlap, config.whole_picture
         )
@@ -106,6 +109,13 @@ def run_training(
             "recipe": config.recipe,
             "precision": precision,
             "seed": config.seed,
+            "batch": config.batch * trainer.world_size,
+            "start": Path(config.weights).name
+            if config.weights
+            else "a pretrained backbone"
+            if config.pretrained
+            else "scratch",
+            "release": __version__,
             "devices": trainer.world_size,
         }
         training |= {name: getattr(config, name) for name in VARIANT_OPTIONS if getattr(config, name)}
@@ -133,6 +143,12 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
     dataset = read_dataset(config.data, config.data_format, config.label_frame)
     if isinstance(place, OutputFolder):
         place.check(dataset.folders())
+    return data_for(config, dataset, recorded_membership(place) if isinstance(place, Path) else None)
+
+
+def data_for(config: RunConfig, dataset: Dataset | None = None, own: Membership | None = None) -> DetectionDataModule:
+    """`own` is how a run that is being resumed has divided its data."""
+    dataset = dataset or read_dataset(config.data, config.data_format, config.label_frame)
     data = DetectionDataModule(
         dataset,
         batch_size=config.batch,
@@ -145,7 +161,7 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
         skip_faulty=bool(config.skip_faulty),
         keep_copies=bool(config.keep_copies),
     )
-    if isinstance(place, Path) and (own := recorded_membership(place)):
+    if own:
         data.keep_division(own)
     elif config.weights and (earlier := membership_behind(config.weights, dataset)):
         # New pictures join the training split.
@@ -153,7 +169,7 @@ def _data_for(config: RunConfig, place: OutputFolder | Path) -> DetectionDataMod
     return data
 
 
-def _model_for(config: RunConfig, data: DetectionDataModule, checkpoint: Path | None) -> Detector:
+def model_for(config: RunConfig, data: DetectionDataModule, checkpoint: Path | None = None) -> Detector:
     # A run may stop between its first checkpoint and its first weights.
     if checkpoint and checkpoint.with_suffix(".safetensors").exists():
         model = load_model(checkpoint.with_suffix(".safetensors"))

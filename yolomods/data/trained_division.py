@@ -13,7 +13,7 @@ log = logging.getLogger("yolomods")
 
 
 def divided_as_trained(
-    dataset: Dataset, weights: str | Path, split: str, option: str = "--split"
+    dataset: Dataset, weights: str | Path, split: str, option: str = "--split", quietly: bool = False
 ) -> tuple[Dataset, Membership | None]:
     """Data that has this split, or needs none, comes back as it is."""
     name = dataset.resolve(split)
@@ -24,7 +24,11 @@ def divided_as_trained(
             f"{dataset.root} has no split '{split}'. Score all of it with {option} all, or, if these weights "
             f"were trained on it, give their run's folder '{DIVISION_FOLDER}' as --data."
         )
-    log.info("The data is divided as it was for training, by %s.", Path(weights).parent / DIVISION_FOLDER)
+    log.log(
+        logging.DEBUG if quietly else logging.INFO,
+        "The data is divided as it was for training, by %s.",
+        Path(weights).parent / DIVISION_FOLDER,
+    )
     dataset = divide_by(dataset, membership)
     if lost := len(membership.get(name, ())) - len(dataset.splits.get(name, ())):
         log.warning("%d picture(s) of that split are no longer there.", lost)

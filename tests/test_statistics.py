@@ -1,0 +1,111 @@
+"""Resampled mAP against pycocotools, and the verdicts in simulations whose truth is known."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from yolomods.data.dataset import Truth
+from yolomods.evaluation.coco import score_and_match, score_detections
+from yolomods.studies.resampling import draw_pictures, resampled_map
+from yolomods.studies.statistics import BETTER, CANNOT_TELL, NO_CLAIM, WORSE, Measured, difference
+
+
+def pictures(count, rng):
+    truths, detections = [], []
+    for _ in range(count):
+        corners = rng.uniform(0, 100, (rng.integers(5), 2))
+        boxes, labels = (
+            np.hstack((corners, corners + 30)).astype(np.float32),
+            rng.choice(3, len(corners), p=(0.6, 0.35, 0.05)),
+        )
+        truths.append(Truth(boxes, labels, rng.random(len(boxes)) < 0.15, np.full(len(boxes), 900, np.float32)))
+        rows = rng.integers(max(len(boxes), 1), size=2 * len(boxes))
+        found = torch.tensor(boxes[rows] + rng.normal(0, 3, (len(rows), 4)))
+        detections.append(
+            {"boxes": found, "scores": torch.tensor(rng.random(len(rows))), "labels": torch.tensor(labels[rows])}
+        )
+    return truths, detections
+
+
+@pytest.mark.parametrize("metric", ["map", "map50"])
+def test_a_resampled_score_is_what_pycocotools_gives_for_those_pictures(metric):
+    truths, detections = pictures(25, np.random.default_rng(0))
+    weights = np.vstack((np.ones(25), draw_pictures(25, draws=8)))
+    found = resampled_map(score_and_match(truths, detections, "abc")[1], weights, metric)
+    for value, counts in zip(found, weights.astype(int), strict=True):
+        drawn = ([each[index] for index in np.repeat(range(25), counts)] for each in (truths, detections))
+        assert value == pytest.approx(getattr(score_detections(*drawn, "abc"), metric), abs=1e-9)
+    assert found.std() > 0.01
+
+
+PICTURES = 60
+WEIGHTS = draw_pictures(PICTURES, 200) / PICTURES
+
+
+def variant(rng, seeds, mean=0.0, by_seed=0.01, by_picture=0.05):
+    """A score is a mean over pictures. The variant has its own luck with each, and so has each of its runs."""
+    lasting = rng.normal(0, by_picture, PICTURES)
+    runs = {seed: mean + rng.normal(0, by_seed) + lasting + rng.normal(0, 0.03, PICTURES) for seed in seeds}
+    return {seed: Measured(each.mean(), WEIGHTS @ each) for seed, each in runs.items()}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "noise"),
+    [
+        (range(3), range(3), {}),
+        (range(2), range(2), {"by_seed": 0.1, "by_picture": 0}),
+        (range(3), range(3), {"by_seed": 0.1, "by_picture": 0}),
+        (range(10), range(10), {"by_seed": 0, "by_picture": 0.3}),
+        (range(3), range(3, 8), {"by_seed": 0.05}),
+    ],
+    ids=["both", "two seeds", "seeds alone", "pictures alone", "unpaired"],
+)
+def test_with_no_true_difference_a_study_claims_one_about_one_time_in_twenty_at_most(ours, theirs, noise):
+    rng, studies, claims = np.random.default_rng(0), 400, 0
+    for _ in range(studies):
+        baseline = variant(rng, theirs, **noise)
+        verdicts = {difference(variant(rng, ours, **noise), baseline, PICTURES, 3).verdict for _ in range(3)}
+        claims += verdicts != {CANNOT_TELL}
+    assert claims / studies < 0.07
+
+
+def test_a_planted_difference_is_found_and_covered():
+    rng = np.random.default_rng(1)
+    found = [difference(variant(rng, range(5), 0.06), variant(rng, range(5)), PICTURES, 3) for _ in range(200)]
+    assert np.mean([each.verdict == BETTER for each in found]) > 0.9
+    assert np.mean([abs(each.mean - 0.06) < each.margin for each in found]) > 0.97
+    assert difference(variant(rng, range(5)), variant(rng, range(5), 0.2), PICTURES, 3).verdict == WORSE
+
+
+def exact(values, first_seed=0):
+    return {seed: Measured(value, np.full(10, value)) for seed, value in enumerate(values, first_seed)}
+
+
+def test_with_no_doubt_about_the_pictures_it_is_the_paired_t_interval():
+    ours, theirs = [0.31, 0.35, 0.30, 0.36], [0.30, 0.31, 0.30, 0.33]
+    found = difference(exact(ours), exact(theirs), 100, comparisons=2)
+    interval = stats.ttest_rel(ours, theirs).confidence_interval(0.975)
+    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(tuple(interval))
+    assert found.verdict == CANNOT_TELL
+    deviation = np.std(np.subtract(ours, theirs), ddof=1)
+    margins = [
+        stats.t.ppf(1 - 0.0125, n - 1) * deviation / n**0.5 for n in (found.seeds_needed - 1, found.seeds_needed)
+    ]
+    assert margins[0] > found.mean > margins[1]
+
+
+def test_seeds_cannot_settle_what_the_pictures_leave_open():
+    rng = np.random.default_rng(2)
+    ours, theirs = (variant(rng, range(3), by_picture=0.3) for _ in range(2))
+    shift = 0.01 - difference(ours, theirs, PICTURES, 1).mean
+    found = difference(
+        {seed: Measured(x.value + shift, x.draws + shift) for seed, x in ours.items()}, theirs, PICTURES, 1
+    )
+    assert (found.verdict, found.seeds_needed) == (CANNOT_TELL, None)
+
+
+def test_one_seed_allows_no_claim_however_large_the_difference():
+    for theirs in (exact([0.1]), exact([0.1, 0.1, 0.1], first_seed=5)):
+        found = difference(exact([0.9]), theirs, 100, 1)
+        assert (found.verdict, found.mean) == (NO_CLAIM, pytest.approx(0.8))

@@ -1,0 +1,214 @@
+"""Real studies of a tiny network."""
+
+import csv
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from helpers import same_weights, tiny_model
+from lxml import html
+
+from yolomods import build_model, load_model
+from yolomods.cli.main import main
+
+NAMES = ["a_b & <c> 50%", "=1+1", "$x$ #{\\}~^"]
+STUDY = """
+seeds: [0, 1]
+options: {model: tiny.yaml, imgsz: 64, batch: 8, epochs: 6, precision: float32}
+variants:
+  <plain> & 50%: {}
+  _again: {seeds: [2, 3]}
+"""
+ABLATE = "ablate --study study.yaml --data data --jobs 2 --threads 1"
+
+
+def run(command):
+    return main(shlex.split(command))
+
+
+def prepare(folder, trained, study=STUDY):
+    shutil.copytree(trained / "data", folder / "data")
+    (folder / "data/data.yaml").write_text(
+        yaml.safe_dump({"train": "train/images", "val": "val/images", "names": NAMES})
+    )
+    tiny_model().save_network(folder / "tiny.yaml")
+    (folder / "study.yaml").write_text(study)
+
+
+def table(folder, name):
+    return list(csv.DictReader(Path(folder, "tables", f"{name}.csv").read_text().splitlines()))
+
+
+def stamps(folder):
+    return {file: file.stat().st_mtime_ns for file in Path(folder).glob("runs/*/seed-*/**/last.ckpt")}
+
+
+@pytest.fixture(scope="module")
+def finished(trained, tmp_path_factory):
+    prepare(folder := tmp_path_factory.mktemp("study"), trained)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        threads = torch.get_num_threads()
+        assert run(f"{ABLATE} --out out") == 0
+        torch.set_num_threads(threads)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def same_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def moved(finished):
+    """The finished study and its data, in another place."""
+    shutil.copytree(finished, ".", dirs_exist_ok=True)
+
+
+def test_a_variant_against_itself_cannot_be_told_apart(finished):
+    (row,) = table(finished / "out", "differences")
+    assert (row["Variant"], row["Against"], row["Verdict"]) == ("_again", "<plain> & 50%", "cannot tell")
+    assert float(row["From"]) < 0 < float(row["To"]) and float(row["Difference"]) != 0
+
+
+def test_the_tables_hold_the_last_weights_scores(finished):
+    seeds = table(finished / "out", "seeds")
+    for row in seeds:
+        (history,) = finished.glob(f"out/runs/*/seed-{row['Seed']}/history.csv")
+        last = list(csv.DictReader(history.read_text().splitlines()))[-1]
+        assert float(row["mAP50"]) == pytest.approx(100 * float(last["val/map50"]), abs=0.01) != 0
+    first, values = table(finished / "out", "results")[0], torch.tensor([float(row["mAP50"]) for row in seeds[:2]])
+    assert [float(first["mAP50"]), float(first["mAP50 SD"])] == pytest.approx([values.mean(), values.std()], abs=1e-3)
+    assert float(first["Parameters, M"]) == pytest.approx(
+        sum(x.numel() for x in tiny_model().parameters()) / 1e6, abs=1e-4
+    )
+
+
+def test_the_report_is_one_file_in_which_names_stay_text(finished):
+    page = html.parse(finished / "out/report.html").getroot()
+    assert set(NAMES) <= {each.text for each in page.iter("th")} and not page.xpath("//c|//plain|//script|//link")
+    assert [each.get("src")[:11] for each in page.iter("img")] == ["data:image/"] * 4
+    assert str(finished) not in page.text_content() and "for 6 epochs on 96 pictures at 64 px" in page.text_content()
+    assert "'=1+1" in table(finished / "out", "classes")[0]
+    assert {each.stem for each in finished.glob("out/figures/*.pdf")} == {"curves", "differences", "latency"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_compiles(moved):
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "all.tex"], cwd="out/tables", check=True)
+    assert Path("out/tables/all.pdf").stat().st_size > 1000
+
+
+def test_a_killed_study_leaves_no_process_and_ends_as_an_unbroken_one_even_in_shards(finished, trained):
+    prepare(Path(), trained)
+    process = subprocess.Popen([sys.executable, "-m", "yolomods", *shlex.split(f"{ABLATE} --out out")])
+    while not stamps("out"):
+        assert process.poll() is None
+        time.sleep(0.02)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    time.sleep(0.5)
+    assert not [each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert children and not list(Path("out").glob("runs/*/*/metrics.json"))
+    assert run(f"{ABLATE} --out out --shard 1/2") == 0
+    assert len(list(Path("out").glob("runs/*/*/metrics.json"))) == 2 and not Path("out/report.html").exists()
+    assert run(f"{ABLATE} --out out") == 0
+    for name in ("accuracy", "classes", "differences", "seeds"):
+        assert table("out", name) == table(finished / "out", name)
+
+
+def test_finished_runs_are_kept_and_those_of_other_settings_or_data_are_not_used(moved, capsys):
+    def finished_runs(options=""):
+        assert run(f"{ABLATE} --out out --dry-run {options}") == 0
+        return capsys.readouterr().out.count("2 of 2")
+
+    before = stamps("out")
+    Path("study.yaml").write_text(STUDY.replace("_again", "renamed"))
+    assert run(f"{ABLATE} --out out --metric map50 --pictures no") == 0
+    assert stamps("out") == before and table("out", "results")[1]["Variant"] == "renamed"
+    assert "image/jpeg" not in Path("out/report.html").read_text()
+    capsys.readouterr()
+    assert [finished_runs(each) for each in ("--set workers=0", "--epochs 7", "--set 'augment=[noise]'")] == [2, 0, 0]
+    for file, old, new in [("tiny.yaml", "bins: 8", "bins: 9"), ("data/train/labels/0000.txt", "0.", "0.0")]:
+        text = Path(file).read_text()
+        Path(file).write_text(text.replace(old, new, 1))
+        assert finished_runs() == 0
+        Path(file).write_text(text)
+    assert finished_runs() == 2
+
+
+def test_stages_go_on_from_the_weights_and_a_failed_run_stops_no_other(trained, capsys):
+    study = "options: {model: tiny.yaml, imgsz: 64, epochs: 1}\nvariants:\n  wild: {lr: 1e30}\n  staged: {stages: [{}, {epochs: 2}]}"
+    prepare(Path(), trained, study)
+    assert run(f"{ABLATE} --seeds 0 --out out") == 2
+    assert "1 run(s) failed" in capsys.readouterr().err
+    (weights,) = Path("out").glob("runs/staged-*/seed-0/stage-2/last.safetensors")
+    assert load_model(weights).nodes["stem"].norm.num_batches_tracked == 3 * 6
+    assert "wild, seed 0: failed" in (page := Path("out/report.html").read_text()) and "and then for 2 epochs" in page
+    assert [each["Variant"] for each in table("out", "results")] == ["staged"]
+
+
+def test_finished_runs_are_compared_without_a_study(moved, capsys):
+    assert run("train --model tiny.yaml --data data --imgsz 64 --epochs 1 --precision float32 --out short") == 0
+    seeds = " ".join(map(str, Path("out").glob("runs/*/seed-?")))
+    assert run(f"compare --runs {seeds} short --data data --names long short --out compared") == 0
+    assert [(each["Variant"], each["Seeds"]) for each in table("compared", "results")] == [
+        ("long", "4"),
+        ("short", "1"),
+    ]
+    assert table("compared", "differences")[0]["Verdict"] == "no claim is possible"
+    assert "With one seed, no claim is possible" in capsys.readouterr().out
+    shutil.copytree("short", "twin")
+    assert run("compare --runs short twin") == 2 and "one run twice" in capsys.readouterr().err
+
+
+def test_variants_share_their_start_and_their_pictures(moved):
+    """With no learning, the weights stay as they began, and the first norm's statistics are those of the pictures."""
+    study = "options: {model: tiny.yaml, imgsz: 64, epochs: 1, lr: 0}\nvariants: {a: {}, b: {mods: [cbam@p3]}}"
+    Path("study.yaml").write_text(study)
+    assert run(f"{ABLATE} --seeds 5 --out other") == 0
+    a, b = map(load_model, sorted(Path("other").glob("runs/*/seed-5/last.safetensors")))
+    assert same_weights(a.nodes["stem"], b.nodes["stem"]) and "p3_cbam" in b.nodes
+    assert torch.equal(b.nodes["p4"].conv.weight, build_model("tiny.yaml", 3, seed=5).nodes["p4"].conv.weight)
+
+
+@pytest.mark.parametrize(
+    ("variants", "options", "messages"),
+    [
+        (
+            "{a: {}, b: {mods: [tfee]}, c: {box_loss: x}, d: {imgsz: 70}}",
+            "",
+            ["3 variant(s)", "b: Unknown mod", "c: Unknown box", "d: This"],
+        ),
+        ("{a: {}}", "--checkpoint best", ["chooses the weights on 'val'"]),
+        ("{a: {patience: 5}}", "", ["chooses the weights on 'val'"]),
+        ("{a: {}}", "--split train", ["is trained on"]),
+        ("{a: {}}", "--split test", ["no split 'test'"]),
+        ("{a: {stages: [{}, {mods: [se@p3]}]}}", "", ["Only the first stage"]),
+        ("{a: {}}", "--shard 2/2 --out x", ["from 0/8"]),
+        ("{a: {}}", "--set epochs", ["option=value"]),
+        ("{a: {}}", "--out data/x", ["inside the input"]),
+        ("{a: {}}", "--out data/..", ["not a study's folder"]),
+    ],
+)
+def test_mistakes_are_found_before_anything_trains(variants, options, messages, trained, capsys):
+    prepare(Path(), trained, f"options: {{model: tiny.yaml, imgsz: 64}}\nvariants: {variants}")
+    assert run(f"{ABLATE} {options}") == 2
+    error = capsys.readouterr().err
+    assert all(each in error for each in messages) and not Path("runs").exists()
+
+
+def test_a_newer_release_s_study_is_refused(moved, capsys):
+    Path("out/study.json").write_text(json.dumps({"format_version": 99}))
+    assert run(f"{ABLATE} --out out") == 2 and "newer release" in capsys.readouterr().err

@@ -1,0 +1,203 @@
+"""`yolomods ablate`."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolomods.cli.options import options_from
+from yolomods.cli.study_output import publish
+from yolomods.cli.tables import print_table
+from yolomods.cli.train import train
+from yolomods.data.discover import read_dataset
+from yolomods.errors import UserError, unknown_name
+from yolomods.hardware import set_threads
+from yolomods.studies.preparation import Preparation, Run
+from yolomods.studies.results import Finished, gather, reported_split, require_unseen
+from yolomods.studies.running import log_of, plan_slots, train_all
+from yolomods.studies.study import METRICS, Study, checked_seeds, merged, read_options, read_study
+from yolomods.studies.study_folder import StudyFolder
+
+log = logging.getLogger("yolomods")
+
+
+def ablate(
+    study: str | Path,
+    data: str | Path,
+    *,
+    seeds: list[int] | None = None,
+    out: str | Path | None = None,
+    epochs: int | None = None,
+    imgsz: int | None = None,
+    batch: int | None = None,
+    recipe: str | None = None,
+    precision: str | None = None,
+    set: list[str] | None = None,
+    split: str | None = None,
+    checkpoint: str = "last",
+    metric: str | None = None,
+    pictures: bool = True,
+    dry_run: bool = False,
+    report_only: bool = False,
+    shard: str | None = None,
+    device: list[str] | str | None = None,
+    jobs: int | None = None,
+    threads: int | None = None,
+    plugin: list[str] | None = None,
+) -> Path:
+    """Train variants with several seeds, and report which differences are more than luck.
+
+    Args:
+        study: cotton, cotton-attention, cotton-comparison, potato, potato-comparison, or a YAML file.
+        data: The data set's folder, data.yaml or COCO JSON file.
+        seeds: Default: the study's, else 0 1 2.
+        out: A new or empty folder, or a study's own to go on with it. Default: runs/ablate, numbered.
+        epochs: As for train, in the place of the study's options.
+        imgsz: As for train.
+        batch: As for train.
+        recipe: As for train. The built-in studies use classic.
+        precision: As for train.
+        set: Any other option of train, such as: lr=0.01 'augment=[rotation, noise]'.
+        split: The split to report. Default: test if there is one, else val.
+        checkpoint: last, or best on the validation split, if another split is reported.
+        metric: map or map50: the score whose differences are judged. Default: the study's, else map.
+        pictures: Show the pictures on which two variants disagree most. Default: yes.
+        dry_run: Only try the variants, and estimate the time.
+        report_only: Train nothing, and report the runs that are finished.
+        shard: Train only one part of the runs, such as 0/8 to 7/8. Afterwards, the same command without it reports.
+        device: cpu, mps or GPU numbers. Each run uses one. Default: every CUDA GPU, else the CPU.
+        jobs: Runs side by side. Default: one for each GPU, or up to 4 on a CPU.
+        threads: CPU threads for each run. Default: an equal share of the cores.
+        plugin: Python files or modules that register layers and other parts of your own.
+
+    Returns:
+        The study's folder.
+    """
+    parse = partial(options_from, command=train)
+    typed = {
+        "epochs": epochs,
+        "imgsz": imgsz,
+        "batch": batch,
+        "recipe": recipe,
+        "precision": precision,
+        "plugin": plugin,
+    }
+    options = read_options(
+        {**_settings(set or ()), **{key: x for key, x in typed.items() if x is not None}}, "--set", parse
+    )
+    plan = read_study(study, parse)
+    plan = replace(plan, options=merged(plan.options, options), metric=metric or plan.metric)
+    plan = replace(plan, seeds=plan.seeds if seeds is None else checked_seeds(seeds))
+    if plan.metric not in METRICS:
+        raise unknown_name("metric", plan.metric, METRICS)
+    for name in options.keys() & {name for stage in plan.stages for name in stage} - {"plugin", "augment"}:
+        raise UserError(f"The study's stages set '{name}' themselves. Change it there.")
+    part, parts = _shard(shard, out)
+    slots, place = plan_slots([device] if isinstance(device, str) else device, jobs, threads), StudyFolder(out)
+    place.check([Path(data).expanduser()])
+    dataset = read_dataset(data, plan.options.get("data_format"), plan.options.get("label_frame"))
+    place.check(dataset.folders())
+
+    set_threads(slots[0].threads)
+    preparation = Preparation(plan, data, place.runs, slots[0].device)
+    runs, split = preparation.runs(), reported_split(dataset, split)
+    for selection in preparation.selections():
+        place.check(selection.dataset.folders())
+    for config in (config for run in runs for config in run.stages):
+        require_unseen(dataset, split, checkpoint, config.train_split, config.val_split, bool(config.patience))
+    preparation.require_scorable(dataset, split)
+    distinct = list({run.folder: run for run in runs}.values())
+    waiting = [] if report_only else [run for run in distinct[part::parts] if not run.is_finished]
+    _print_plan(plan, runs, waiting, len(slots))
+    if dry_run:
+        return place.runs.parent
+
+    folder = place.claim(plan, runs)
+    runs, waiting = (
+        [replace(run, folder=folder / "runs" / run.folder.relative_to(place.runs)) for run in each]
+        for each in (runs, waiting)
+    )
+    try:
+        failures = train_all(waiting, slots) if waiting else {}
+    except KeyboardInterrupt:
+        log.warning("Stopped. Go on with the same command, and --out %s", folder)
+        raise
+    missing = [
+        f"{run.variant}, seed {run.seed}: {failures.get(run.folder, 'not finished.')}"
+        for run in runs
+        if not run.is_finished
+    ]
+    order = [each.name for each in plan.variants]
+    finished = [
+        Finished(run.variant, run.seed, run.folders)
+        for run in sorted(runs, key=lambda run: order.index(run.variant))
+        if run.is_finished
+    ]
+    if finished and not shard:
+        pairs = [(each.name, other) for each in plan.variants for other in each.against]
+        scoring: dict[str, Any] = {"split": split, "checkpoint": checkpoint, "metric": plan.metric, "missing": missing}
+        scoring |= {
+            "store": folder / "detections",
+            "device": slots[0].device,
+            "skip_faulty": bool(plan.options.get("skip_faulty")),
+        }
+        publish(folder, gather(plan.name, finished, pairs, dataset, **scoring), slots[0].device, pictures)
+    elif not (shard or failures):
+        raise UserError(f"No run of this study has finished in {folder}.")
+    if failures:
+        first = next(run for run in runs if run.folder in failures)
+        raise UserError(f"{len(failures)} run(s) failed, which the same command tries again. See {log_of(first)}.")
+    if shard:
+        print("This shard is done. Once all are, the same command without --shard writes the report.")
+    return folder
+
+
+def _settings(written: Sequence[str]) -> dict[str, Any]:
+    settings = {}
+    for each in written:
+        name, equals, value = each.partition("=")
+        try:
+            settings[name.strip()] = yaml.load(value, yaml.BaseLoader) if value.lstrip().startswith("[") else value
+        except yaml.YAMLError:
+            equals = ""
+        if not equals:
+            raise UserError(f"--set takes option=value or 'option=[a, b]', not '{each}'.")
+    return settings
+
+
+def _shard(written: str | None, out: str | Path | None) -> tuple[int, int]:
+    if written is None:
+        return 0, 1
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", written)) or int(match[1]) >= int(match[2]):
+        raise UserError(f"--shard is a part and the number of parts, from 0/8 to 7/8 for instance, not '{written}'.")
+    if out is None:
+        raise UserError("--shard needs an --out that all shards share.")
+    return int(match[1]), int(match[2])
+
+
+def _print_plan(plan: Study, runs: Sequence[Run], waiting: Sequence[Run], slots: int) -> None:
+    def clock(seconds: float) -> str:
+        return str(timedelta(seconds=round(seconds)))
+
+    rows = []
+    for name in (each.name for each in plan.variants):
+        own = [run for run in runs if run.variant == name]
+        done = f"{sum(run.is_finished for run in own)} of {len(own)}"
+        rows.append(
+            [
+                name,
+                " + ".join(str(each.epochs) for each in own[0].stages),
+                done,
+                clock(own[0].seconds) if own[0].seconds else "",
+            ]
+        )
+    print_table(plan.name, ["Variant", "Epochs", "Runs finished", "Time a run"], rows)
+    if left := [run.seconds * (1 - run.epochs_done() / run.epochs) for run in waiting]:
+        total = max(sum(left) / slots, *left)
+        print(f"{len(left)} run(s) to train, up to {slots} at a time: roughly {clock(total)}.", flush=True)

@@ -1,0 +1,75 @@
+"""YOLOv10's head, which needs no suppression."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from yolomods.heads.assigner import Targets, TaskAlignedAssigner
+from yolomods.heads.detect import DetectHead
+from yolomods.heads.loss import Losses
+from yolomods.heads.output import HeadOutput
+from yolomods.layers import Conv
+
+
+class DualOutput(NamedTuple):
+    """A `HeadOutput` of the one-to-one towers, then the one-to-many towers' logits, which folding makes the same."""
+
+    box_logits: Tensor
+    class_logits: Tensor
+    anchors: Tensor
+    strides: Tensor
+    many_box_logits: Tensor
+    many_class_logits: Tensor
+
+
+class DualHead(DetectHead):
+    """Two sets of towers, with depthwise ones for the classes. From YOLOv10 (arXiv 2405.14458).
+
+    The one-to-many set trains the network, by `criterion`. The one-to-one set learns from detached maps, with one
+    anchor for each box, and alone gives the detections. The two losses are added.
+    """
+
+    needs_suppression = False
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        strides: Sequence[int],
+        num_classes: int,
+        bins: int = 16,
+        class_width: int | None = None,
+    ) -> None:
+        super().__init__(in_channels, strides, num_classes, bins, class_width)
+        tower: Any
+        for tower, source in zip(self.class_towers, in_channels, strict=True):
+            width = tower[2].in_channels
+            for place, reads in enumerate((source, width)):
+                tower[place] = nn.Sequential(Conv(reads, reads, 3, groups=reads), Conv(reads, width))
+        self.many_box_towers, self.many_class_towers = deepcopy(self.box_towers), deepcopy(self.class_towers)
+
+    def forward(self, maps: Sequence[Tensor]) -> Any:
+        # Only in training, so that a heat map has a gradient to follow.
+        single = super().forward([x.detach() for x in maps] if self.training else maps)
+        many = self.logits(self.many_box_towers, self.many_class_towers, maps) if self.many_box_towers else single[:2]
+        return DualOutput(*single, *many)
+
+    def loss(self, raw: Any, targets: Targets) -> Losses:
+        assigner = self.criterion.assigner
+        if type(assigner) is not TaskAlignedAssigner:
+            assigner = TaskAlignedAssigner(min_side=2 * min(self.strides))
+        one_to_one = replace(self.criterion, assigner=replace(assigner, top_k=1))
+        single = one_to_one(HeadOutput(*raw[:4]), targets, across_processes=self.shares_divisor)
+        many = super().loss(HeadOutput(raw.many_box_logits, raw.many_class_logits, raw.anchors, raw.strides), targets)
+        return Losses._make(map(Tensor.add, single, many))
+
+    def fold(self) -> None:
+        self.many_box_towers, self.many_class_towers = nn.ModuleList(), nn.ModuleList()
+
+    def class_tensors(self) -> list[str]:
+        return [prefix + key for key in super().class_tensors() for prefix in ("", "many_")]
+
+    def _levels(self) -> list[tuple[nn.Module, nn.Module, int]]:
+        return [*super()._levels(), *zip(self.many_box_towers, self.many_class_towers, self.strides, strict=False)]

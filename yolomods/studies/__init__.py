@@ -1,0 +1,1 @@
+"""Variants times seeds: describing them, running them, and saying what their differences mean."""

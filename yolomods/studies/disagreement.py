@@ -1,0 +1,62 @@
+"""The pictures on which two variants differ most."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from yolomods.boxes import select
+from yolomods.data.images import read_resized
+from yolomods.evaluation.confusion import confusion_matrix
+from yolomods.inference.drawing import captioned, contact_sheet, draw_boxes
+from yolomods.studies.results import Findings, Result
+
+PICTURES, SIZE = 4, 400
+
+
+def disagreement_sheet(findings: Findings, ours: str, theirs: str) -> Image.Image:
+    """Chosen by the mean number of errors over all seeds, and drawn with each variant's first."""
+    split, names, panels = findings.pictures, findings.dataset.label_names, []
+    errors = {
+        name: np.mean([_errors(findings, each) for each in findings.results[name].values()], 0)
+        for name in (theirs, ours)
+    }
+    shown = {name: (findings.first(name).detections(), _confidence(findings.first(name))) for name in errors}
+    for index in np.argsort(-np.abs(errors[ours] - errors[theirs]), kind="stable")[:PICTURES].tolist():
+        pixels, place = read_resized(split.path(index), SIZE)
+        picture, place = Image.fromarray(pixels), place._replace(left=0, top=0)
+        boxes, labels = split.truth(index).wanted()
+        drawn = draw_boxes(picture, place.to_canvas(torch.from_numpy(boxes)).tolist(), labels.tolist(), names)
+        panels.append(captioned(drawn, f"Labels of {split.path(index).name}"))
+        for name, (detections, conf) in shown.items():
+            found = select(detections[index], detections[index]["scores"] >= conf)
+            columns = (
+                place.to_canvas(found["boxes"]).tolist(),
+                found["labels"].tolist(),
+                names,
+                found["scores"].tolist(),
+            )
+            panels.append(
+                captioned(draw_boxes(picture, *columns), f"{name}: {errors[name][index]:.1f} errors on average")
+            )
+    return contact_sheet(panels, 3)
+
+
+def _errors(findings: Findings, result: Result) -> NDArray[np.int64]:
+    """For each picture: its misses, false alarms and confusions."""
+    classes, conf, counts = findings.dataset.num_classes, _confidence(result), []
+    for index, found in enumerate(result.detections()):
+        truth, found = findings.pictures.truth(index), select(found, found["scores"] >= conf)
+        # Numbered anew, or a data set of many classes would need a vast matrix for each picture.
+        present = np.union1d(truth.labels, found["labels"])
+        truth, found["labels"] = (
+            truth._replace(labels=present.searchsorted(truth.labels)),
+            torch.as_tensor(present.searchsorted(found["labels"])),
+        )
+        matrix = confusion_matrix([truth], [found], min(len(present), classes) or 1, conf)
+        counts.append(matrix.sum() - matrix.trace())
+    return np.array(counts)
+
+
+def _confidence(result: Result) -> float:
+    return result.scores.confidence or 0.25

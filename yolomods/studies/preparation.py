@@ -1,0 +1,202 @@
+"""Turns variants into runs. Each is tried first, and has a folder that is named after all that decides its result."""
+
+import hashlib
+import json
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolomods.data.augmentation import build_augmentations
+from yolomods.data.dataset import Dataset
+from yolomods.data.samples import TrainingSamples, collate
+from yolomods.data.selection import Selection, select_for_scoring, undivided_splits
+from yolomods.errors import SeveralErrors, UserError
+from yolomods.hardware import autocast, parse_precision
+from yolomods.model import Detector
+from yolomods.plugins import load_plugins
+from yolomods.precision import as_network_input
+from yolomods.progress import progress
+from yolomods.studies.study import Options, Study, Variant
+from yolomods.training.config import MACHINE_OPTIONS, RunConfig, with_absolute_paths
+from yolomods.training.datamodule import DetectionDataModule
+from yolomods.training.run import data_for, model_for
+
+# What only a first stage may say. The later ones go on from its weights.
+START_OPTIONS = ("model", "mods", "backbone", "pretrained", "weights")
+FILE_OPTIONS = ("model", "pretrained", "weights", "plugin")
+DATA_OPTIONS = (
+    "data",
+    "train_split",
+    "val_split",
+    "data_format",
+    "label_frame",
+    "skip_faulty",
+    "keep_copies",
+    "weights",
+)
+VALIDATIONS = 10
+TIMED_PICTURES = 4
+# The optimiser, the loader, validation and checkpoints, beside the network's own passes.
+OVERHEAD, START_SECONDS = 1.3, 15
+
+
+@dataclass(frozen=True)
+class Run:
+    """One seed of a variant. A run of several stages has a subfolder for each."""
+
+    variant: str
+    seed: int
+    folder: Path
+    stages: Sequence[RunConfig]
+    seconds: float = 0
+
+    @property
+    def folders(self) -> list[Path]:
+        count = len(self.stages)
+        return [self.folder] if count == 1 else [self.folder / f"stage-{number + 1}" for number in range(count)]
+
+    @property
+    def is_finished(self) -> bool:
+        return is_finished(self.folders[-1])
+
+    @property
+    def epochs(self) -> int:
+        return sum(each.epochs for each in self.stages)
+
+    def epochs_done(self) -> int:
+        histories = (file for each in self.folders if (file := each / "history.csv").exists())
+        return self.epochs if self.is_finished else sum(file.read_bytes().count(b"\n") - 1 for file in histories)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "metrics.json").exists()
+
+
+class Preparation:
+    """`root` holds the runs' folders. Times are estimated for `device`."""
+
+    def __init__(self, study: Study, data: str | Path, root: Path, device: torch.device) -> None:
+        self.study, self.data, self.root, self.device = study, str(data), root, device
+        self._selections: dict[tuple[Any, ...], Selection] = {}
+        self._folders: dict[str, Path] = {}
+
+    def runs(self) -> list[Run]:
+        """Seed by seed, so that a study that is cut short has compared all of its variants."""
+        runs, mistakes = [], []
+        for variant in progress(self.study.variants, "Trying the variants", "variant"):
+            try:
+                runs += self._runs_of(variant)
+            except UserError as error:
+                mistakes.append((variant.name, " ".join(str(error).split())))
+        if len({message for _, message in mistakes}) == 1 and not runs:
+            raise UserError(mistakes[0][1])
+        if mistakes:
+            lines = (f"  {name}: {message}" for name, message in mistakes)
+            raise SeveralErrors("\n".join([f"{len(mistakes)} variant(s) cannot be trained, so none was:", *lines]))
+        turns = {each.name: list(each.seeds or self.study.seeds) for each in self.study.variants}
+        return sorted(runs, key=lambda run: turns[run.variant].index(run.seed))
+
+    def require_scorable(self, dataset: Dataset, split: str) -> None:
+        """Now, and not after days of training."""
+        if not dataset.has(split) and undivided_splits(dataset):
+            dataset = self.selections()[0].dataset
+        pictures = select_for_scoring(dataset, split, bool(self.study.options.get("skip_faulty"))).split(split)
+        if pictures.objects.ignored.all():
+            raise UserError(f"The split '{split}' has no labelled boxes to score against.")
+
+    def selections(self) -> list[Selection]:
+        return list(self._selections.values())
+
+    def _runs_of(self, variant: Variant) -> list[Run]:
+        written = self.study.stages_of(variant)
+        if any(each.get(name) != written[0].get(name) for each in written for name in START_OPTIONS if name in each):
+            raise UserError(
+                f"Only the first stage can set {', '.join(START_OPTIONS)}. The others go on from its weights."
+            )
+        stages = [self._config(each, is_first=not number) for number, each in enumerate(written)]
+        load_plugins([each for stage in stages for each in stage.plugin or ()])
+        modules = [self._data(each) for each in stages]
+        digest = _digest(stages, [each.select() for each in modules])
+        # By the digest alone, so that a variant that is renamed, or that two studies share, is not run again.
+        slug = "-".join(re.findall(r"[a-z0-9]+", variant.name.lower()))[:40] or "variant"
+        folder = self._folders.setdefault(
+            digest, min(self.root.glob(f"*-{digest}"), default=self.root / f"{slug}-{digest}")
+        )
+        runs = [
+            Run(variant.name, seed, folder / f"seed-{seed}", [replace(each, seed=seed) for each in stages])
+            for seed in variant.seeds or self.study.seeds
+        ]
+        if all(run.is_finished for run in runs):
+            return runs
+        model = model_for(stages[0], modules[0]).to(self.device).to_channels_last()
+        seconds = sum(self._try(model, *each) for each in zip(stages, modules, strict=True))
+        return [replace(run, seconds=seconds) for run in runs]
+
+    def _config(self, options: Options, is_first: bool) -> RunConfig:
+        options = {name: each for name, each in options.items() if is_first or name not in START_OPTIONS}
+        config = RunConfig(**with_absolute_paths({"data": self.data, "patience": 0, **options}))
+        return config if "val_every" in options else replace(config, val_every=max(config.epochs // VALIDATIONS, 1))
+
+    def _data(self, config: RunConfig) -> DetectionDataModule:
+        key = tuple(getattr(config, name) for name in DATA_OPTIONS)
+        known = self._selections.get(key)
+        module = data_for(config, known.dataset if known else None)
+        module.selection = self._selections[key] = known or module.select()
+        module.dataset = module.selection.dataset
+        return module
+
+    def _try(self, model: Detector, config: RunConfig, data: DetectionDataModule) -> float:
+        """One real step, which also gives the stage's time in seconds."""
+        recipe, precision = config.make_recipe(), parse_precision(config.precision, self.device)
+        model.set_loss(box_loss=recipe.box_loss, class_loss=recipe.class_loss, assigner=recipe.assigner)
+        model.unfreeze().freeze(config.freeze or ())
+        if not any(each.requires_grad for each in model.parameters()):
+            raise UserError("Every node is frozen, so there is nothing to train.")
+        model.tiling, model.imgsz = model.tiling_and_size(
+            config.imgsz, config.tile, config.tile_overlap, config.whole_picture
+        )
+        model.check_training_size(model.imgsz)
+        augmentations = build_augmentations([*recipe.augment, *data.augment])
+        samples = TrainingSamples(
+            data.dataset.split(config.train_split), model.imgsz, augmentations, tiling=model.tiling
+        )
+        count = max(min(config.batch, TIMED_PICTURES) if self.device.type == "cpu" else config.batch, 2)
+        images, targets = collate([samples[index % len(samples)] for index in range(count)])
+        for _ in range(2):
+            began = time.perf_counter()
+            with autocast(precision, self.device):
+                losses = model.compute_losses(as_network_input(images.to(self.device)), targets)
+            losses.total.backward()
+            # Which also waits for the device.
+            float(losses.total.detach())
+        return START_SECONDS + OVERHEAD * (time.perf_counter() - began) / count * len(samples) * config.epochs
+
+
+def _digest(stages: Sequence[RunConfig], selections: Sequence[Selection]) -> str:
+    """Of the options that are not defaults, with files and data by their content. Not of the seed, nor the machine."""
+    usual, described = asdict(RunConfig("")), []
+    ignored = {"data", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
+    for config, selection in zip(stages, selections, strict=True):
+        # The recipe is named even as the default, which a later release may change.
+        options = {name: each for name, each in asdict(config).items() if each != usual[name] or name == "recipe"}
+        options = {
+            name: _content(each) if name in FILE_OPTIONS else each
+            for name, each in options.items()
+            if name not in ignored
+        }
+        described.append([options, selection.fingerprint, config.val_every if config.patience else None])
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_content, value))
+    if isinstance(value, str) and Path(value).is_absolute() and Path(value).is_file():
+        with Path(value).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return value

@@ -1,0 +1,49 @@
+"""mAP on test sets that are drawn with replacement from the one that there is, from one matching by pycocotools."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolomods.evaluation.coco import ClassMatches
+
+Floats = NDArray[np.float64]
+
+DRAWS = 400
+RECALLS = np.linspace(0, 1, 101)
+# How many values a batch of draws may hold at once.
+CHUNK = 2**22
+
+
+def draw_pictures(count: int, draws: int = DRAWS) -> Floats:
+    """(draws, count): how often each picture is in each draw. Always the same, so that all runs meet the same sets."""
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), draws).astype(np.float64)
+
+
+def resampled_map(matches: Sequence[ClassMatches], weights: Floats, metric: str) -> Floats:
+    """For each row of `weights`. As in scoring, a class that has no label in a draw is left out of its mean."""
+    sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
+    for each in matches:
+        step = max(CHUNK // max(len(each.pictures), 1), 1)
+        for start in range(0, len(weights), step):
+            rows = slice(start, start + step)
+            labels = weights[rows] @ each.labels
+            thresholds = range(1 if metric == "map50" else len(each.is_hit))
+            sums[rows] += _average_precisions(each, weights[rows], labels.clip(min=1), thresholds)
+            classes[rows] += labels > 0
+    return sums / classes.clip(min=1)
+
+
+def _average_precisions(matches: ClassMatches, weights: Floats, labels: Floats, thresholds: range) -> Floats:
+    detections = weights[:, matches.pictures]
+    everything, total = detections.cumsum(1), np.zeros(len(weights))
+    for threshold in thresholds:
+        is_ignored = matches.is_ignored[threshold]
+        (hits,) = (matches.is_hit[threshold] & ~is_ignored).nonzero()
+        counted = (detections * ~is_ignored).cumsum(1) if is_ignored.any() else everything
+        true = detections[:, hits].cumsum(1)
+        # The best precision from each hit on, for every recall threshold that the hit is the first to reach.
+        best = np.maximum.accumulate((true / counted[:, hits].clip(min=1))[:, ::-1], 1)[:, ::-1]
+        reached = RECALLS.searchsorted(true / labels[:, None], "right")
+        total += (best * np.diff(reached, axis=1, prepend=0)).sum(1) / len(RECALLS)
+    return total / len(thresholds)

@@ -1,0 +1,191 @@
+"""Finished runs, scored on one split, and what follows from them."""
+
+import csv
+import hashlib
+import io
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from yolomods.boxes import Detections
+from yolomods.build import load_model
+from yolomods.data.dataset import Dataset, Split
+from yolomods.data.fingerprint import fingerprint_of
+from yolomods.data.selection import select_for_scoring, undivided_splits
+from yolomods.data.survey import survey
+from yolomods.data.trained_division import divided_as_trained
+from yolomods.errors import UserError, unknown_name
+from yolomods.evaluation.coco import score_and_match
+from yolomods.evaluation.evaluate import detect_in_split
+from yolomods.evaluation.scores import Scores
+from yolomods.files import write_atomically
+from yolomods.progress import progress
+from yolomods.studies.resampling import draw_pictures, resampled_map
+from yolomods.studies.statistics import Difference, Measured, difference
+from yolomods.version import __version__
+
+CHECKPOINTS = ("last", "best")
+
+
+class Finished(NamedTuple):
+    """A run's folders, one for each stage."""
+
+    variant: str
+    seed: int
+    folders: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`protocols` are the stages' own, from their metrics.json. `history` has a row an epoch, through all stages."""
+
+    weights: Path
+    scores: Scores
+    measured: Measured
+    protocols: Sequence[Mapping[str, Any]]
+    history: Sequence[Mapping[str, float]]
+    stored: Path
+
+    def detections(self) -> list[Detections]:
+        return _read_detections(self.stored)
+
+
+class Comparison(NamedTuple):
+    variant: str
+    against: str
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`results` are by variant and seed. `missing` has a line for each run that is not among them."""
+
+    title: str
+    dataset: Dataset
+    split: str
+    checkpoint: str
+    metric: str
+    results: Mapping[str, Mapping[int, Result]]
+    comparisons: Sequence[Comparison]
+    missing: Sequence[str]
+
+    @property
+    def pictures(self) -> Split:
+        return self.dataset.split(self.split)
+
+    def first(self, variant: str) -> Result:
+        return next(iter(self.results[variant].values()))
+
+
+def reported_split(dataset: Dataset, named: str | None) -> str:
+    """By default the test split, if there is one with labels or training will make one."""
+    has_test = "test" in dataset.splits and "test" not in dataset.missing and len(dataset.splits["test"].objects.labels)
+    return dataset.resolve(named or ("test" if has_test or undivided_splits(dataset) else "val"))
+
+
+def require_unseen(
+    dataset: Dataset, split: str, checkpoint: str, train_split: str, val_split: str, stops_early: bool
+) -> None:
+    """Refuse a split that had a part in training, or in choosing the weights."""
+    if checkpoint not in CHECKPOINTS:
+        raise unknown_name("checkpoint", checkpoint, CHECKPOINTS)
+
+    def overlaps(other: str) -> bool:
+        if (key := dataset.resolve(other)) == split or "all" in (key, split):
+            return True
+        both = [dataset.splits[each].pictures.files for each in (key, split) if each in dataset.splits]
+        return len(both) == 2 and bool(np.isin(both[0], both[1]).all())
+
+    if overlaps(train_split):
+        raise UserError(f"The split '{split}' is trained on, so it cannot be reported. Name another with --split.")
+    if (checkpoint == "best" or stops_early) and overlaps(val_split):
+        how = "--checkpoint best" if checkpoint == "best" else "Stopping early (patience)"
+        raise UserError(
+            f"{how} chooses the weights on '{split}', which is also reported. Leave it out, or report another --split."
+        )
+
+
+def gather(
+    title: str,
+    runs: Sequence[Finished],
+    pairs: Sequence[tuple[str, str]],
+    dataset: Dataset,
+    *,
+    split: str,
+    checkpoint: str,
+    metric: str,
+    store: Path,
+    device: torch.device,
+    skip_faulty: bool = False,
+    missing: Sequence[str] = (),
+) -> Findings:
+    """Score each run, keeping its detections in `store`, and compare each pair of variants."""
+    dataset = select_for_scoring(_as_divided(dataset, runs, split), split, skip_faulty)
+    pictures = dataset.split(split)
+    content = fingerprint_of({split: pictures}, dataset.label_names, survey(dataset, [split]))[split]
+    truths, draws = list(map(pictures.truth, range(len(pictures)))), draw_pictures(len(pictures))
+    results: dict[str, dict[int, Result]] = {}
+    for run in progress(runs, "Scoring the runs", "run"):
+        weights = run.folders[-1] / f"{checkpoint}.safetensors"
+        key = hashlib.sha256(weights.read_bytes() + json.dumps([content, __version__]).encode()).hexdigest()
+        scores, matches = score_and_match(
+            truths, _detections(store / f"{key[:16]}.npz", weights, dataset, split, device), dataset.label_names
+        )
+        measured = Measured(getattr(scores, metric), resampled_map(matches, draws, metric))
+        protocols = [json.loads((each / "metrics.json").read_bytes())["protocol"] for each in run.folders]
+        result = Result(weights, scores, measured, protocols, _history(run.folders), store / f"{key[:16]}.npz")
+        results.setdefault(run.variant, {})[run.seed] = result
+    # A comparison that failed runs have made impossible still counts, so that the others' intervals do not change.
+    measures = {name: {seed: each.measured for seed, each in own.items()} for name, own in results.items()}
+    comparisons = [
+        Comparison(ours, theirs, difference(measures[ours], measures[theirs], len(pictures), len(pairs)))
+        for ours, theirs in pairs
+        if ours in results and theirs in results
+    ]
+    return Findings(title, dataset, split, checkpoint, metric, results, comparisons, missing)
+
+
+def _as_divided(dataset: Dataset, runs: Sequence[Finished], split: str) -> Dataset:
+    divisions = (
+        divided_as_trained(dataset, run.folders[-1] / "last.safetensors", split, quietly=True)[0] for run in runs
+    )
+    first = next(divisions)
+    if any(
+        each is not first and each.split(split).file_names() != first.split(split).file_names() for each in divisions
+    ):
+        raise UserError(
+            f"These runs divided the data differently, so one has learnt from another's '{split}' pictures."
+        )
+    return first
+
+
+def _detections(file: Path, weights: Path, dataset: Dataset, split: str, device: torch.device) -> list[Detections]:
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return _read_detections(file)
+    found, content = detect_in_split(load_model(weights).to(device), dataset, split), io.BytesIO()
+    columns: dict[str, Any] = {name: torch.cat([each[name] for each in found]).numpy() for name in found[0]}  # type: ignore[literal-required]
+    np.savez(content, counts=[len(each["labels"]) for each in found], **columns)
+    write_atomically(file, content.getbuffer())
+    return found
+
+
+def _read_detections(file: Path) -> list[Detections]:
+    with np.load(file) as stored:
+        columns = [
+            torch.from_numpy(stored[name]).split(stored["counts"].tolist()) for name in ("boxes", "scores", "labels")
+        ]
+    return [
+        {"boxes": boxes, "scores": scores, "labels": labels} for boxes, scores, labels in zip(*columns, strict=True)
+    ]
+
+
+def _history(folders: Sequence[Path]) -> list[dict[str, float]]:
+    rows = [row for each in folders for row in csv.DictReader((each / "history.csv").read_text().splitlines())]
+    return [{**{key: float(x) for key, x in row.items() if x}, "epoch": epoch} for epoch, row in enumerate(rows, 1)]

@@ -1,0 +1,118 @@
+"""Trains runs side by side, each in a process of its own, so that one's failure is nobody else's."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from yolomods.errors import require_at_least
+from yolomods.hardware import default_workers, parse_devices, usable_cores
+from yolomods.studies.preparation import Run, is_finished
+
+LOOK_SECONDS = 0.25
+# Each holds its own copy of the pictures.
+MOST_CPU_JOBS = 4
+# A launcher's variables would make each run wait for the study's other shards.
+LAUNCHER_VARIABLES = ("SLURM_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
+
+
+class Slot(NamedTuple):
+    """What one run has to itself."""
+
+    device: torch.device
+    threads: int
+    workers: int
+
+
+def plan_slots(device: Sequence[str] | None, jobs: int | None, threads: int | None) -> list[Slot]:
+    """By default a run on each GPU or, on a CPU, up to four runs that share its cores."""
+    require_at_least(1, jobs=jobs, threads=threads)
+    devices, cores = parse_devices(device), usable_cores()
+    if not device and devices[0].type == "cuda":
+        devices = parse_devices(list(map(str, range(torch.cuda.device_count()))))
+    if jobs is None:
+        jobs = max(min(cores // (threads or 1), MOST_CPU_JOBS), 1) if devices[0].type == "cpu" else len(devices)
+    share = Slot(devices[0], threads or max(cores // jobs, 1), default_workers(devices[0], jobs))
+    return [share._replace(device=devices[index % len(devices)]) for index in range(jobs)]
+
+
+@dataclass
+class _Job:
+    run: Run
+    process: subprocess.Popen[bytes]
+
+
+def train_all(runs: Sequence[Run], slots: Sequence[Slot]) -> dict[Path, str]:
+    """Returns why each run that failed did so, by its folder."""
+    waiting, jobs, failures = list(runs), dict[int, _Job](), {}
+    total, done = sum(run.epochs for run in runs), {run.folder: run.epochs_done() for run in runs}
+    pause = 0.5 if sys.stderr.isatty() else 60
+    with tqdm(
+        desc="Study", total=total, initial=sum(done.values()), unit="epoch", mininterval=pause, smoothing=0
+    ) as bar:
+        try:
+            while waiting or jobs:
+                for index in (each for each in range(len(slots)) if each not in jobs and waiting):
+                    jobs[index] = _start(waiting.pop(0), slots[index])
+                time.sleep(LOOK_SECONDS)
+                for index, job in list(jobs.items()):
+                    run, status = job.run, job.process.poll()
+                    done[run.folder] = run.epochs_done()
+                    if status is None:
+                        continue
+                    _stop(jobs.pop(index))
+                    if status:
+                        failures[run.folder], done[run.folder] = _reason(run, status), run.epochs
+                    elif not run.is_finished:
+                        waiting.insert(0, run)
+                        continue
+                    bar.write(f"{run.variant}, seed {run.seed}: {failures.get(run.folder, 'finished')}", sys.stderr)
+                if more := sum(done.values()) - bar.n:
+                    bar.update(more)
+        finally:
+            for job in jobs.values():
+                _stop(job)
+    return failures
+
+
+def log_of(run: Run) -> Path:
+    return run.folder.with_suffix(".log")
+
+
+def _start(run: Run, slot: Slot) -> _Job:
+    """The run's first stage that is not finished. `--resume` begins it, or goes on with it."""
+    number = next((number for number, each in enumerate(run.folders) if not is_finished(each)), len(run.folders) - 1)
+    config, folder = run.stages[number], run.folders[number].absolute()
+    if number:
+        config = replace(config, weights=str(run.folders[number - 1].absolute() / "last.safetensors"))
+    workers = slot.workers if config.workers is None else config.workers
+    config = replace(config, device=[str(slot.device)], threads=config.threads or slot.threads, workers=workers)
+    options = run.folder.with_name(f".{run.folder.name}.yaml")
+    config.write_file(options, resuming=(folder / "config.yaml").exists())
+    command = [sys.executable, "-m", "yolomods.studies.tethered", "train", "--config", options, "--resume", folder]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+    with log_of(run).open("ab") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+        )
+    return _Job(run, process)
+
+
+def _stop(job: _Job) -> None:
+    """A run resumes from its last finished epoch however it ends."""
+    job.process.communicate()
+    job.run.folder.with_name(f".{job.run.folder.name}.yaml").unlink(missing_ok=True)
+
+
+def _reason(run: Run, status: int) -> str:
+    if status < 0:
+        return f"failed. It was killed by signal {-status}, perhaps for lack of memory. Try fewer --jobs."
+    last = log_of(run).read_text(errors="replace").strip().splitlines()[-1:]
+    return f"failed. {''.join(last).removeprefix('yolomods: ')[:400]}"

@@ -1,0 +1,44 @@
+"""A study's folder, which several processes may open at once, and again later."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from yolomods.errors import UserError
+from yolomods.files import OutputFolder, is_leftover, write_json
+from yolomods.studies.preparation import Run
+from yolomods.studies.study import Study
+from yolomods.version import STUDY_VERSION, require_known_version
+
+STUDY_FILE = "study.json"
+
+
+class StudyFolder:
+    """`runs` is where runs lie or, with no `out`, a place that has none."""
+
+    def __init__(self, out: str | Path | None) -> None:
+        self._place = OutputFolder.of(out, "ablate")
+        self.runs = (self._place.out or Path("runs/ablate/new")) / "runs"
+
+    def check(self, inputs: Iterable[Path]) -> None:
+        out = self._place.out
+        # Listed first: another shard may be making the folder just now, and writes that file before any other.
+        if out and out.exists() and not (out.is_dir() and all(map(is_leftover, out.iterdir()))):
+            if not (out / STUDY_FILE).is_file():
+                raise UserError(f"{out} already holds files, and is not a study's folder. Choose another --out.")
+            try:
+                version = json.loads((out / STUDY_FILE).read_bytes())["format_version"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"{out / STUDY_FILE} is damaged, or is not a study's record.") from error
+            require_known_version(version, STUDY_VERSION, out / STUDY_FILE)
+        self._place.check_outside(inputs)
+
+    def claim(self, study: Study, runs: Sequence[Run]) -> Path:
+        """Also records which folders the study, as it now stands, is made of."""
+        folder = self._place.out or self._place.claim()
+        listing = [
+            {"variant": x.variant, "seed": x.seed, "folder": x.folder.relative_to(self.runs.parent).as_posix()}
+            for x in runs
+        ]
+        write_json(folder / STUDY_FILE, {"format_version": STUDY_VERSION, "study": study.name, "runs": listing})
+        return folder
