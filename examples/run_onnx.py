@@ -29,11 +29,13 @@ def suppress(boxes: Any, scores: Any, iou: float) -> tuple[Any, Any, Any]:
     return boxes[kept], scores[kept], labels[kept]
 
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 session = onnxruntime.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"])
 about = json.loads(session.get_modelmeta().custom_metadata_map["yolomods"])
 steps, (batch, _, side, _) = about["preprocessing"], session.get_inputs()[0].shape
 if steps["tiles"]:
-    sys.exit("This model was trained on tiles, which this example does not cut. Use 'yolomods predict'.")
+    sys.exit("This model was trained on tiles, which this example does not cut. Export it with --tile no.")
 
 picture = ImageOps.exif_transpose(Image.open(sys.argv[2])).convert("RGB")
 size = np.rint(np.array(picture.size) * steps["imgsz"] / max(picture.size)).clip(min=1).astype(int)

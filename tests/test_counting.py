@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from yolomods import Detector
+from yolomods import Detector, UserError
 from yolomods.cli.predict import predict
 from yolomods.cli.train import train
 from yolomods.field.counting import LineCounter, line_in_pixels
@@ -55,6 +55,31 @@ DOWN_THE_MIDDLE = (100, 0, 100, 100)
 )
 def test_crossings(line, paths, expected):
     assert sorted(follow(line, *paths)) == expected
+
+
+@pytest.mark.parametrize("step", [2, 10, 13, 18])
+def test_something_that_is_stuck_does_not_slow_the_belt_down(step):
+    frames = range(900 // step)
+    paths = [
+        [(x, 50) if 0 < (x := step * frame - 70 * each - 30) < 200 else None for frame in frames] for each in range(10)
+    ]
+    assert len(follow(DOWN_THE_MIDDLE, [(20, 90)] * len(frames), *paths)) == 10
+
+
+@pytest.mark.parametrize(
+    ("line", "step", "doubt"),
+    [(DOWN_THE_MIDDLE, 5, ""), (DOWN_THE_MIDDLE, 16, "0.8 of their size"), ((0, 9, 200, 9), 5, "none was")],
+)
+def test_a_count_says_when_it_is_in_doubt(line, step, doubt):
+    counter = LineCounter(line)
+    for x in range(0, 200, step):
+        counter.update(detections([x, 40, x + 20, 60]))
+    assert doubt in counter.doubt() if doubt else counter.doubt() is None
+
+
+def test_a_line_of_fractions_is_not_taken_for_pixels():
+    with pytest.raises(UserError, match="in pixels"):
+        LineCounter((0.5, 0, 0.5, 1))
 
 
 @pytest.mark.parametrize(("seed", "speed"), [(0, 3), (1, 6), (2, 12)])

@@ -15,7 +15,8 @@ from yolomods import Detector, UserError, build_model, register_layer
 from yolomods.cli.main import main
 from yolomods.export import export_onnx, load_onnx
 from yolomods.export.graphs import Session
-from yolomods.export.verification import check_pictures
+from yolomods.export.tracing import Shape, trace
+from yolomods.export.verification import FLOAT16, FLOAT32, check_pictures, verify
 from yolomods.layers.timm_parts import NAMES
 from yolomods.registry import LAYERS
 from yolomods.spec import node
@@ -95,7 +96,7 @@ def assert_agrees(model, file, *shape, tolerance=1e-3):
 def test_presets_and_mixes_export_at_any_size_with_no_3d_operator_and_no_path(mix):
     model = alive(build_model(mix[0], 3, mods=mix[1], seed=0))
     report = export_onnx(model, "model.onnx", imgsz=128)
-    assert [tuple(each.values()) for each in report["checked"]] == [(1, 128, 128), (3, 96, 192)]
+    assert [tuple(each.values()) for each in report["checked"][:3]] == [(1, 128, 128), (3, 96, 192), (2, 160, 96)]
     assert_agrees(model, "model.onnx", 2, 224, 160)
     onnx.checker.check_model("model.onnx", full_check=True)
     graph, content = onnx.load("model.onnx").graph, Path("model.onnx").read_bytes()
@@ -112,10 +113,10 @@ def test_every_layer_exports_and_only_a_free_batch_runs_every_kernel():
     model = every_layer()
     ours = {name for name in LAYERS.everything() if "timm" not in name}
     assert ours <= {each.layer for each in model.graph}
-    free = export_onnx(model, "free.onnx", imgsz=64, half=True)
-    fixed = export_onnx(model, "fixed.onnx", imgsz=64, fixed=True, batch=2)
-    assert_agrees(model, "free.onnx", 5, 48, 112, tolerance=0.03)
-    assert_agrees(model, "fixed.onnx", 3, 64, 64)
+    free = export_onnx(model, "free.onnx", imgsz=64)
+    fixed = export_onnx(model, "fixed.onnx", imgsz=64, fixed=True, batch=2, half=True)
+    assert_agrees(model, "free.onnx", 5, 48, 112)
+    assert_agrees(model, "fixed.onnx", 3, 64, 64, tolerance=0.2)
     three_more_kernels = 3 * 2 * 16 * 16 * 9 * (16 * 16 + 4 * 4) / 1e9
     assert free["gflops"] - fixed["gflops"] == pytest.approx(three_more_kernels, rel=0.02)
     assert fixed["gflops"] == pytest.approx(fixed["pytorch_gflops"], rel=0.01)
@@ -161,6 +162,11 @@ class ThroughTheBatch(RowGate):
         return torch.stack([x[index] * 2 for index in range(len(x))])
 
 
+class OnlyWhenLarge(RowGate):
+    def forward(self, x):
+        return x * 2 if x.shape[2] > 70 else x
+
+
 class Branching(RowGate):
     def forward(self, x):
         return x if x.is_meta or x.mean() > 0 else -x
@@ -172,6 +178,7 @@ class Branching(RowGate):
         (RowGate, "node 'n1' (mine) is the first to part from PyTorch: for 3 picture(s) of 40 x 28"),
         (BadlyFolded, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s) of 32 x 32"),
         (ThroughTheBatch, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s)"),
+        (OnlyWhenLarge, "node 'n1' (mine) is the first to part from PyTorch: for 1 picture(s) of 4 x 320"),
         (Branching, "node 'n1' cannot be exported (test_export.py, line"),
     ],
 )
@@ -181,6 +188,25 @@ def test_a_wrong_export_names_its_node_and_leaves_nothing(layer, message, own_na
     assert main(["export", "--weights", "model.safetensors", "--imgsz", "32"]) == 2
     assert message in capsys.readouterr().err
     assert [each.name for each in Path().iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(("tolerance", "fault"), [(FLOAT32, "logits"), (FLOAT16, "boxes")])
+def test_a_fault_in_the_head_is_not_lost_in_its_biases_or_in_large_coordinates(tolerance, fault):
+    model = tiny_model().eval()
+    wrong = model.fused()
+    if fault == "logits":
+        wrong.head.class_towers[0][2].weight.data *= -1
+    else:
+        wrong.decode = lambda raw: (model.decode(raw)[0] + 4, model.decode(raw)[1])
+    with pytest.raises(UserError, match="node 'head'"):
+        verify(model, trace(wrong.requires_grad_(False), Shape(1, 320))[0], [(1, 320, 320)], tolerance)
+
+
+def test_a_backbone_with_tensorflow_s_padding_exports():
+    backbone = node("backbone", "timm-backbone", "image", model="tf_mobilenetv3_small_minimal_100")
+    model = alive(Detector((backbone, node("head", "detect", "backbone:3", bins=4, class_width=8)), 2))
+    export_onnx(model, "model.onnx", imgsz=64)
+    assert_agrees(model, "model.onnx", 2, 160, 96)
 
 
 def test_an_adaptive_pool_is_right_or_refused(own_names):

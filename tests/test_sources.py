@@ -3,7 +3,7 @@
 import csv
 import json
 import shlex
-import shutil
+import signal
 import struct
 import tracemalloc
 from contextlib import closing
@@ -127,6 +127,20 @@ def test_a_camera_runs_until_ctrl_c_and_leaves_whole_files(ending, status, weigh
     assert rows("out/line_counts.csv")[1] == ["camera-3", "0", "0", "0", "0"]
 
 
+def test_sigterm_leaves_whole_files_that_say_that_they_are_partial(weights, picture, monkeypatch, capsys):
+    video("a.mp4", picture, 9)
+    write = VideoWriter.write
+    calls = iter(range(9))
+    monkeypatch.setattr(
+        VideoWriter, "write", lambda *args: write(*args) if next(calls) < 4 else signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit, match="143"):
+        predict(weights, "a.mp4", out="out")
+    assert json.loads(Path("out/predictions.json").read_text())[-1]["frame"] == 4
+    assert len(list(VideoReader(Path("out/videos/a.mp4")).frames())) == 4
+    assert "partial" in Path("out/failures.txt").read_text() and "results are in out" in capsys.readouterr().out
+
+
 def test_nothing_is_kept_for_a_frame_that_has_passed(weights, picture):
     def peak(frames):
         tracemalloc.start()
@@ -151,10 +165,8 @@ def test_label_files_read_back_as_the_detections(kind, folder, tolerance, weight
     picture.transpose(Image.Transpose.ROTATE_90).save("in/sub/a.b.jpg", exif=exif)
     Image.new("RGB", (50, 40), (100, 100, 100)).save("in/empty.png")
     video("in/clip.mp4", picture, 4)
-    out = predict("named.safetensors", "in", labels=[kind], draw=False, frame_step=2, precision="float32")
+    out = predict("named.safetensors", "in", labels=[kind], frame_step=2, precision="float32")
     assert {each.name for each in out.iterdir()} == {"counts.csv", "predictions.json", "images", folder}
-    (out / "predictions.json").unlink()
-    shutil.copytree("in", out / "images", ignore=shutil.ignore_patterns("*.mp4"), dirs_exist_ok=True)
     dataset = read_dataset(out, label_frame="upright").including(["all"])
     split = dataset.split("all")
     assert sorted(Path(each).name for each in split.file_names()) == [
@@ -180,7 +192,9 @@ def test_label_files_read_back_as_the_detections(kind, folder, tolerance, weight
         ("in", {"labels": ["coco"]}, "Unknown label format"),
         ("in", {"line": [0, 0, 1, 1]}, "only pictures"),
         ("a.mp4", {"line": [0.5, 0.5]}, "two different points"),
-        ("a.mp4", {"line": [500, 0, 500, 80]}, "outside the picture"),
+        ("a.mp4", {"line": [500, 0, 500, 80]}, "outside a.mp4"),
+        ("a.mp4", {"line": [0.5, 0, 0.5, 80]}, "mixes pixels"),
+        ("**/*.jpg", {}, "inside the input"),
         ("a.mp4", {"frame_step": 0}, "at least 1"),
         ("in/*.tif", {}, "no picture or folder"),
         ("rtsp://camera.invalid/a", {}, "no network streams"),

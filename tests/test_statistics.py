@@ -62,12 +62,12 @@ def variant(rng, seeds, mean=0.0, by_seed=0.01, by_picture=0.05):
     ids=["both", "two seeds", "seeds alone", "pictures alone", "unpaired"],
 )
 def test_with_no_true_difference_a_study_claims_one_about_one_time_in_twenty_at_most(ours, theirs, noise):
-    rng, studies, claims = np.random.default_rng(0), 400, 0
+    rng, studies, claims = np.random.default_rng(0), 5000, 0
     for _ in range(studies):
         baseline = variant(rng, theirs, **noise)
         verdicts = {difference(variant(rng, ours, **noise), baseline, PICTURES, 3).verdict for _ in range(3)}
         claims += verdicts != {CANNOT_TELL}
-    assert claims / studies < 0.07
+    assert claims / studies < 0.06
 
 
 def test_a_planted_difference_is_found_and_covered():

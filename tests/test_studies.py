@@ -88,7 +88,9 @@ def test_the_tables_hold_the_last_weights_scores(finished):
         last = list(csv.DictReader(history.read_text().splitlines()))[-1]
         assert float(row["mAP50"]) == pytest.approx(100 * float(last["val/map50"]), abs=0.01) != 0
     first, values = table(finished / "out", "results")[0], torch.tensor([float(row["mAP50"]) for row in seeds[:2]])
-    assert [float(first["mAP50"]), float(first["mAP50 SD"])] == pytest.approx([values.mean(), values.std()], abs=1e-3)
+    assert [float(first["mAP50"]), float(first["mAP50 SD"])] == pytest.approx(
+        [float(values.mean()), float(values.std())], abs=1e-3
+    )
     assert float(first["Parameters, M"]) == pytest.approx(
         sum(x.numel() for x in tiny_model().parameters()) / 1e6, abs=1e-4
     )
@@ -149,7 +151,8 @@ def test_finished_runs_are_kept_and_those_of_other_settings_or_data_are_not_used
 
 
 def test_stages_go_on_from_the_weights_and_a_failed_run_stops_no_other(trained, capsys):
-    study = "options: {model: tiny.yaml, imgsz: 64, epochs: 1}\nvariants:\n  wild: {lr: 1e30}\n  staged: {stages: [{}, {epochs: 2}]}"
+    variants = "{wild: {lr: 1e30}, staged: {stages: [{}, {epochs: 2}]}}"
+    study = f"options: {{model: tiny.yaml, imgsz: 64, epochs: 1}}\nvariants: {variants}"
     prepare(Path(), trained, study)
     assert run(f"{ABLATE} --seeds 0 --out out") == 2
     assert "1 run(s) failed" in capsys.readouterr().err

@@ -54,7 +54,8 @@ def test_a_grid_has_switches_and_values():
 
 def test_listed_variants_stages_and_seeds():
     study = read(
-        "seeds: [4, 5]\nstages: [{epochs: 3}, {epochs: 9}]\nvariants:\n  no:\n  010: {seeds: [7], stages: [{epochs: 1}]}"
+        "seeds: [4, 5]\nstages: [{epochs: 3}, {epochs: 9}]\n"
+        "variants:\n  no:\n  010: {seeds: [7], stages: [{epochs: 1}]}"
     )
     assert outline(study) == {"no": ([{"epochs": 3}, {"epochs": 9}], []), "010": ([{"epochs": 1}], ["no"])}
     assert (study.seeds, study.variants[1].seeds) == ([4, 5], [7])
@@ -79,7 +80,7 @@ def test_the_built_in_studies():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "1 to 256 variants"),
+        ("variants:", "1 to 256 variants"),
         ("- a", "'name: value'"),
         ("epochs: 3\ngrid: [a]", "go under 'options'"),
         ("variants: {a: {epocs: 3}}", "variant 'a': Unknown option 'epocs'. Did you mean 'epochs'"),
@@ -103,7 +104,7 @@ def test_mistakes(text, message):
 
 
 def test_names_stay_text_in_every_format():
-    table = Table("50% <b>", ["a_b & <c> 50%", "=1+1"], [["[x]|y\nz", Number(1.26, 0.5)], ["*", Number(-2)]])
+    table = Table("50% <b>", ["a_b & <c> 50%", "=1+1"], [["[x]|y  z", Number(1.26, 0.5)], ["*", Number(-2)]])
     page = html.fromstring(as_html(table))
     assert [each.text for each in page.iter("th", "td", "p")] == [
         *table.headings,
@@ -116,4 +117,4 @@ def test_names_stay_text_in_every_format():
     assert as_markdown(table).splitlines()[::2][:2] == [r"| a\_b \& \<c\> 50% | =1+1 |", r"| \[x\]\|y z | 1.3 ± 0.5 |"]
     assert r"a\_b \& \textless{}c\textgreater{} 50\% & =1+1 \\" in as_latex(table, "a")
     assert r"{[}x{]}\textbar{}y z & $1.3 \pm 0.5$ \\" in as_latex(table, "a")
-    assert list(as_rows(table)) == [["a_b & <c> 50%", "=1+1", "=1+1 SD"], ["[x]|y\nz", 1.26, 0.5], ["*", -2, None]]
+    assert list(as_rows(table)) == [["a_b & <c> 50%", "=1+1", "=1+1 SD"], ["[x]|y  z", 1.26, 0.5], ["*", -2, None]]

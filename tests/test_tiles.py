@@ -8,16 +8,19 @@ import numpy as np
 import pytest
 import torch
 from helpers import quiet_trainer, tiny_model
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.ops import masks_to_boxes
 
 from yolomods import UserError, load_model
 from yolomods.cli.main import main
+from yolomods.cli.predict import predict
 from yolomods.data import picture_cache
 from yolomods.data.advice import size_advice
 from yolomods.data.discover import read_dataset
 from yolomods.data.images import read_resized
 from yolomods.data.samples import TrainingSamples
+from yolomods.heat import heat_maps
+from yolomods.inference.seams import join_tiles
 from yolomods.inference.tiles import detect_in_tiles
 from yolomods.tiling import Tiling, choose_tiling
 from yolomods.training import DetectionDataModule, DetectionModule
@@ -143,14 +146,55 @@ def large():
 def test_crops_are_native_and_their_boxes_lie_on_their_objects(large):
     samples = TrainingSamples(read_dataset(large).split("train"), 64, [], tiling=Tiling(64))
     assert len(samples) == 5 * 3 + 4 * 4 + 1
-    assert [samples[index][1]["image_id"] for index in (14, 15, 30, 31)] == [0, 1, 1, 2]
     checked = 0
     for pixels, target in (samples[epoch, index] for epoch in range(3) for index in range(len(samples))):
-        assert set(np.unique(pixels)) <= {0, 114, 255}
+        assert set(np.unique(pixels)) <= {0, 114, 255} and (114 in pixels) == (target["image_id"] == 2)
         for x1, y1, x2, y2 in target["boxes"].round().int().tolist():
             assert (pixels[y1:y2, x1:x2] == 255).all()
             checked += 1
     assert checked > 60
+
+
+def test_enlarged_crops_keep_their_boxes_and_take_no_more_room(large):
+    split = read_dataset(large).split("train")
+    native, samples = (TrainingSamples(split, size, [], tiling=Tiling(64)) for size in (64, 128))
+    assert samples.cache.disk_bytes == native.cache.disk_bytes
+    for index in range(10):
+        assert samples[index][0].shape == (128, 128, 3)
+        torch.testing.assert_close(samples[index][1]["boxes"], 2 * native[index][1]["boxes"])
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7])
+def test_a_phone_s_photograph_is_turned_once(orientation, trained):
+    model, exif = load_model(trained / "model.safetensors"), Image.Exif()
+    model.tiling, exif[274] = Tiling(96, whole_picture=True), orientation
+    model.save("tiled.safetensors")
+    Path("in").mkdir()
+    Image.open(trained / "data/val/images/0001.jpg").resize((220, 130)).save("in/turned.png", exif=exif)
+    ImageOps.exif_transpose(Image.open("in/turned.png")).save("in/upright.png")
+    results = json.loads((predict("tiled.safetensors", "in") / "predictions.json").read_text())
+    turned, upright = ([x["bbox"] for x in results if x["image_id"] == index] for index in (0, 1))
+    assert turned == upright != []
+    assert len({Image.open(each).size for each in Path("runs/predict/pictures").iterdir()}) == 1
+    model.tiling = None
+    assert np.array_equal(*(heat_maps(model, each, ["p3"])["p3"] for each in Path("in").iterdir()))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "expected"),
+    [
+        ([[264.5, 100, 312.5, 148]], [[263.5, 100, 311.5, 148]], 1),
+        ([[300, 100, 313, 113]], [], 1),
+        ([[317, 100, 320, 113]], [], 0),
+    ],
+    ids=["near both seams", "missed by the neighbour", "a sliver of nothing"],
+)
+def test_only_a_box_that_a_seam_cuts_needs_the_neighbour_s_word(left, right, expected):
+    sides = (torch.tensor(each).view(-1, 4).float() for each in (left, right))
+    found = [
+        {"boxes": each, "scores": torch.ones(len(each)), "labels": torch.zeros(len(each)).long()} for each in sides
+    ]
+    assert len(join_tiles(found, [(0, 0, 320, 320), (256, 0, 576, 320)], 64)["boxes"]) == expected
 
 
 def test_each_picture_is_decoded_once_even_past_the_memory_cache(large, monkeypatch):
@@ -183,6 +227,7 @@ def test_a_run_remembers_its_tiles_for_val_predict_and_more_training(large, caps
     run("predict --weights a/last.safetensors --source large/val/images")
     assert "in tiles of 64 px" in capsys.readouterr().out
     run("train --resume a --tile")
+    run("train --config a/config.yaml --tile no --epochs 1 --out again")
     for option, expected in {"--whole-picture": Tiling(64, whole_picture=True), "--tile no": None}.items():
         run(f"train --weights a/last.safetensors --data large --epochs 1 {option} --out '{option[2:]}'")
         assert load_model(f"{option[2:]}/last.safetensors").tiling == expected
@@ -195,7 +240,8 @@ def test_a_run_remembers_its_tiles_for_val_predict_and_more_training(large, caps
 def test_small_boxes_are_advised_tiles_and_large_ones_the_whole_picture(large):
     split = read_dataset(large).split("train")
     assert "Try --tile, which keeps" in size_advice(split, 64)[0]
-    assert "--tile" not in "".join(size_advice(split, 256) + size_advice(split, 64, tiling=Tiling(64)))
+    assert "--tile" not in "".join(size_advice(split, 256))
+    assert "--tile 64 --imgsz 128" in size_advice(split, 64, tiling=Tiling(64))[0]
     split.objects.boxes[0] = 0, 0, 100, 100
     split.objects.boxes[1] = 0, 0, 100, 100
     assert "Try --whole-picture" in size_advice(split, 64, tiling=Tiling(64))[-1]

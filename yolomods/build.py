@@ -113,7 +113,8 @@ def load_model(path: str | Path) -> Detector:
 def read_weights(path: str | Path) -> StoredModel:
     path = Path(path)
     if not path.is_file():
-        hint = " It is a folder: name a file in it, such as best.safetensors." if path.is_dir() else ""
+        usual = "model.onnx" if (path / "model.onnx").exists() else "best.safetensors"
+        hint = f" It is a folder: name a file in it, such as {usual}." if path.is_dir() else ""
         raise UserError(f"There is no weights file at {path}.{hint}")
     if is_onnx(path):
         raise UserError(f"{path} is an ONNX file, which only val, predict and yolomods.export.load_onnx take.")

@@ -92,6 +92,10 @@ class OutputFolder:
     def of(cls, out: str | Path | None, command: str) -> "OutputFolder":
         return cls(None if out is None else Path(out).expanduser(), command)
 
+    @property
+    def target(self) -> Path:
+        return self.out or RUNS / self.command
+
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse a folder that holds files already, or that lies inside one of the `inputs`."""
         out = self.out
@@ -100,7 +104,7 @@ class OutputFolder:
         self.check_outside(inputs)
 
     def check_outside(self, inputs: Iterable[Path]) -> None:
-        target = self.out or RUNS / self.command
+        target = self.target
         for folder in inputs:
             if target.resolve().is_relative_to(folder.resolve()):
                 raise UserError(f"{target} lies inside the input {folder}, which is never written to. Choose an --out.")

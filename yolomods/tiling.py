@@ -27,6 +27,8 @@ class Tiling:
     whole_picture: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.side, str):
+            raise UserError(f"In Python, tile is True, False or a number, not {self.side!r}.")
         if not isinstance(self.side, Integral) or self.side < LEAST_SIDE:
             raise UserError(f"A tile's side must be a whole number of pixels from {LEAST_SIDE}, not {self.side!r}.")
         if not isinstance(self.overlap, Real) or not 0.05 <= self.overlap <= MOST_OVERLAP:
@@ -63,7 +65,7 @@ def choose_tiling(
     Unless both it and `imgsz` are numbers, objects keep their usual scale: with no usual tiling, their native one.
     """
     if not (tile or (tile is None and usual)):
-        if overlap is not None or whole_picture:
+        if tile is None and (overlap is not None or whole_picture):
             raise UserError("--tile-overlap and --whole-picture concern tiles. Add --tile (tile=True).")
         return None, usual_imgsz if imgsz is None else imgsz
     usual = usual or Tiling(usual_imgsz)

@@ -26,6 +26,7 @@ def export(
     weights: str | Path,
     *,
     imgsz: int | None = None,
+    tile: bool | int | None = None,
     fixed: bool = False,
     batch: int | None = None,
     nms: bool = False,
@@ -49,6 +50,7 @@ def export(
     Args:
         weights: A .safetensors file, or an Ultralytics YOLOv8 .pt.
         imgsz: The size that the file is checked and used at. Default: the size trained at, else 640.
+        tile: The tiles that val and predict will use with the file, or no. Default: as the model was trained.
         fixed: Take only that size and one picture at a time, as edge compilers need.
         batch: Take only this many pictures at a time. Default: any number, or with --fixed one.
         nms: Suppress overlapping boxes inside the graph, and give a row for each detection.
@@ -89,7 +91,7 @@ def export(
                 dataset = select_for_scoring(dataset, name, skip_faulty)
                 dataset.split(name, option)
     thresholds = {"conf": CONF if conf is None else conf, "iou": IOU if iou is None else iou} if nms else None
-    steps = Export(model, imgsz, fixed, batch, dataset, train_split, val_split)
+    steps = Export(model, imgsz, tile, fixed, batch, dataset, train_split, val_split)
     content, report = steps.run(half, int8, thresholds, max_loss)
 
     folder = place.claim()
@@ -113,9 +115,11 @@ def _print(report: dict[str, Any]) -> None:
     rows = [[FORMS[name], *(cell(form, key) for key in keys)] for name, form in report["forms"].items()]
     title = f"At size {protocol['imgsz']}, on {protocol['threads']} CPU thread(s)"
     print_table(title, ["Form", *(Column(COLUMNS[key], justify="right") for key in keys)], rows)
-    cases = " and ".join("{batch} picture(s) of {width} x {height}".format(**each) for each in report["checked"])
+    cases = ", ".join("{batch} picture(s) of {width} x {height}".format(**each) for each in report["checked"])
     differences = "boxes within {boxes:.2g} px, scores within {scores:.2g}".format(**report["differences"])
     print(f"The {'float32 ' * ('int8' in report)}graph agrees with PyTorch for {cases}: {differences}.")
+    if tiles := report["tiles"]:
+        print(f"It is meant for tiles of {tiles['side']} px, which are cut outside the graph. --tile no changes that.")
     if int8 := report.get("int8"):
         worst, kept = listed(list(int8["sensitivity"])[:3]), listed(int8["kept_in_float"], 20) or "none"
         print(f"Most sensitive to INT8: {worst}. Nodes that had to stay float: {kept}.")

@@ -67,7 +67,7 @@ def heatmap(
         if value not in known:
             raise unknown_name(kind, value, known)
     place, listing, files = OutputFolder.of(out, "heatmap"), list_sources(as_list(source)), as_list(weights)
-    place.check(listing.inputs)
+    place.check(listing.guarded(place.target))
     if not (pictures := [each for each in listing.sources if not each.is_video]):
         raise UserError("Heat maps are drawn for pictures, and not for videos.")
     if titles and len(titles) != len(files):

@@ -1,13 +1,15 @@
 """`yolomods predict`."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.table import Column
 
-from yolomods.cli.failures import as_list, report_failures
+from yolomods.build import is_onnx
+from yolomods.cli.failures import as_list, report_failures, sigterm_as_exit
 from yolomods.cli.tables import print_table
 from yolomods.cli.trained_model import open_model
 from yolomods.errors import UserError, listed, require_at_least, unknown_name
@@ -38,7 +40,7 @@ def predict(
     tile_overlap: float | None = None,
     whole_picture: bool | None = None,
     max_det: int | None = None,
-    draw: bool = True,
+    draw: bool | None = None,
     labels: list[str] | None = None,
     line: list[float] | None = None,
     frame_step: int = 1,
@@ -63,8 +65,8 @@ def predict(
         tile_overlap: The part of a tile that its neighbour shares. Default: as trained, else 0.2.
         whole_picture: With tiles, also look for large objects in the picture as a whole. Default: as trained.
         max_det: Keep at most this many a picture, with a warning where that cuts. Default: no limit.
-        draw: Write each picture or video with its boxes. Default: yes.
-        labels: Also write yolo or voc label files, to correct in a labelling tool. A video's frames come with them.
+        draw: Write each picture or video with its boxes. Default: yes, unless --labels is given.
+        labels: Write a data set to correct in a labelling tool: yolo or voc files, with the pictures or frames.
         line: Count each object that crosses this line in a video: x1 y1 x2 y2, in pixels or as parts from 0 to 1.
         frame_step: Use every this many frames of a video.
         max_frames: Stop each video, or the camera, after using this many frames.
@@ -85,7 +87,7 @@ def predict(
         if each not in LABEL_FORMATS:
             raise unknown_name("label format", each, LABEL_FORMATS)
     place, listing = OutputFolder.of(out, "predict"), list_sources(as_list(source))
-    place.check(listing.inputs)
+    place.check(listing.guarded(place.target))
     if line is not None:
         require_line(line)
         if not any(each.is_video for each in listing.sources):
@@ -100,28 +102,41 @@ def predict(
     find: Any = partial(model.predict, **options)
     # With no pictures, this only checks the options.
     find([])
+    draw = not label_formats if draw is None else draw
     shown = list(range(len(names))) if classes is None else model.labels_of(classes)
     if draw and (undrawable := [names[label] for label in shown if not font_for(names[label])]):
         log.warning(
             "No installed font has the letters of %s, so numbers are drawn. The Noto fonts do.", listed(undrawable)
         )
 
-    with ResultsFolder(place, listing.sources, Wanted(names, shown, draw, label_formats, bool(line))) as results:
-        stream = Stream(find, results, bool(tiling), 1 if tiling else batch, line, frame_step, max_frames)
-        stream.run(listing.sources)
-    if results.folder:
-        seen = [
-            f"{count} {kind}(s)" for kind, count in (("picture", results.pictures), ("frame", results.frames)) if count
-        ]
-        how = f"computing in {precision}" + (f", in {tiling}" if tiling else "")
-        print(f"Found {results.objects} objects in {' and '.join(seen)}, {how}.")
-        if line:
-            rows = [[names[label], f"{results.crossed[label]:,}"] for label in shown]
-            columns: list[Any] = ["Class", Column("Objects", justify="right")]
-            print_table("Across the line", columns, rows, ["Total", f"{results.crossed.total():,}"])
-        print(f"The results are in {results.folder}.")
+    results = ResultsFolder(place, listing.sources, Wanted(names, shown, draw, label_formats, bool(line)))
+    stream = Stream(find, results, bool(tiling), 1 if tiling else batch, line, frame_step, max_frames)
+    how = f"with a file in {precision}" if is_onnx(weights) else f"computing in {precision}"
+    try:
+        with results, sigterm_as_exit():
+            stream.run(listing.sources)
+    except (KeyboardInterrupt, SystemExit):
+        stream.failures.append("It was stopped before the end, so the results are partial.")
+        with suppress(UserError):
+            report_failures(results.folder, listing.failures + stream.failures)
+        log.warning(stream.failures[-1])
+        raise
+    finally:
+        _print_summary(results, how + (f", in {tiling}" if tiling else ""))
     if listing.others:
         log.warning(
             "Files of other kinds were skipped: %s.", listed(f"{n} {kind}" for kind, n in listing.others.items())
         )
     return report_failures(results.folder, listing.failures + stream.failures)
+
+
+def _print_summary(results: ResultsFolder, how: str) -> None:
+    if not results.folder:
+        return
+    seen = [f"{count} {kind}(s)" for kind, count in (("picture", results.pictures), ("frame", results.frames)) if count]
+    print(f"Found {results.objects} {'boxes' if results.frames else 'objects'} in {' and '.join(seen)}, {how}.")
+    if results.wanted.counts_crossings:
+        rows = [[results.wanted.names[label], f"{results.crossed[label]:,}"] for label in results.wanted.shown]
+        columns: list[Any] = ["Class", Column("Objects", justify="right")]
+        print_table("Across the line", columns, rows, ["Total", f"{results.crossed.total():,}"])
+    print(f"The results are in {results.folder}.")

@@ -15,7 +15,7 @@ NOTABLE_SHARE = 0.1
 LARGE_SHARE = 0.02
 # Tiles are advised for pictures that would shrink by this factor or more.
 TILES_FROM = 1.5
-SMALL_TILE = 320
+SMALL_TILE = 256
 
 
 def scaled_sides(split: Split, imgsz: int) -> NDArray[np.float64]:
@@ -40,6 +40,8 @@ def size_advice(
         enough = math.ceil(imgsz * stride / np.quantile(sides.min(1), NOTABLE_SHARE) / 32) * 32
         can_grow = not tiling and enough <= split.pictures.sizes.max()
         ways = [f"--imgsz {enough}" if can_grow else "a larger --imgsz", *["the mod p2"] * (stride >= FINEST_STRIDE)]
+        if tiling:
+            ways[0] = f"--tile {tiling.side} --imgsz {2 * imgsz}, which enlarges the tiles,"
         if not tiling and np.median(split.pictures.sizes.max(1)) >= TILES_FROM * imgsz:
             ways.insert(0, f"{_tile_options(native.max(1), imgsz)}, which keeps the pictures' resolution,")
         advice.append(

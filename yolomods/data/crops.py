@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
+from PIL import Image
 
 from yolomods.data.augmentation import Sample
 from yolomods.data.dataset import Split
@@ -10,7 +11,7 @@ from yolomods.data.warp import MIN_VISIBLE
 
 
 def crops_per_picture(split: Split, side: int) -> NDArray[np.int64]:
-    """As many as have the picture's area, so that an epoch shows about every pixel once."""
+    """As many as have the picture's area."""
     return np.rint((split.pictures.sizes / side).clip(min=1).prod(1)).astype(np.int64)
 
 
@@ -29,3 +30,12 @@ def random_crop(sample: Sample, size: int, rng: Generator, at_object: bool) -> S
     keep = visible > MIN_VISIBLE * np.minimum(whole, size**2)
     (left, top), (right, bottom) = corner, corner + sides
     return Sample(pixels[top:bottom, left:right], inside[keep], labels[keep])
+
+
+def enlarged(sample: Sample, factor: float) -> Sample:
+    if factor == 1:
+        return sample
+    height, width = sample.pixels.shape[:2]
+    size = round(width * factor), round(height * factor)
+    pixels = np.asarray(Image.fromarray(sample.pixels).resize(size, Image.Resampling.BILINEAR))
+    return Sample(pixels, sample.boxes * np.array([size[0] / width, size[1] / height] * 2, np.float32), sample.labels)

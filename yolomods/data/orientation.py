@@ -34,7 +34,12 @@ def swapped(size: tuple[int, int], orientation: int) -> tuple[int, int]:
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:
-    return image if orientation == 1 else image.transpose(TRANSPOSITIONS[orientation])
+    if orientation == 1:
+        return image
+    upright = image.transpose(TRANSPOSITIONS[orientation])
+    # With its EXIF or XMP note, the next reader would turn it again.
+    upright.info = {}
+    return upright
 
 
 def upright_box(box: Box, header: Header) -> Box:

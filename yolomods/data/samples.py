@@ -12,14 +12,14 @@ from torch.utils.data import Dataset, get_worker_info
 
 from yolomods.data.augmentation import Augmentation, Movement, Recolouring, Rework, Sample
 from yolomods.data.builtin_augmentations import Mosaic
-from yolomods.data.crops import crops_per_picture, random_crop
+from yolomods.data.crops import crops_per_picture, enlarged, random_crop
 from yolomods.data.dataset import Split
 from yolomods.data.images import Pixels, as_batch, padded, read_resized
 from yolomods.data.picture_cache import PictureCache
 from yolomods.data.warp import Canvas, Tile, shrunk, warp
 from yolomods.tiling import Tiling
 
-SHARE_OF_FREE_DISK = 0.4
+SHARE_OF_FREE_DISK = 0.5
 SHARE_OF_WHOLE_PICTURES = 0.2
 # Where objects are rare, crops from anywhere would nearly all be empty.
 SHARE_AT_OBJECTS = 0.8
@@ -61,6 +61,7 @@ class TrainingSamples(Dataset[Item]):
         cache_bytes: int = 0,
         workers: int = 1,
         tiling: Tiling | None = None,
+        disk_share: float = SHARE_OF_FREE_DISK,
     ) -> None:
         self.split, self.imgsz, self.augmentations = split, imgsz, augmentations
         self.seed, self.mosaic_until = seed, mosaic_until
@@ -68,15 +69,16 @@ class TrainingSamples(Dataset[Item]):
         self.tiling = tiling
         if tiling:
             self._ends = crops_per_picture(split, tiling.side).cumsum()
-            sides = np.rint(split.pictures.sizes.max(1) * imgsz / tiling.side).astype(np.int64).clip(min=1)
+            # Only the crops are enlarged, and not what is kept.
+            self._crop_side = min(tiling.side, imgsz)
+            sides = np.rint(split.pictures.sizes.max(1) * self._crop_side / tiling.side).astype(np.int64).clip(min=1)
             # Each crop would otherwise cost a whole picture's decoding.
-            self.cache = PictureCache(split, sides, cache_bytes, workers, SHARE_OF_FREE_DISK)
+            self.cache = PictureCache(split, sides, cache_bytes, workers, 0.8 * disk_share)
         else:
             self._ends = np.arange(1, len(split) + 1)
             self.cache = PictureCache(split, imgsz, cache_bytes, workers)
-        self._wholes = (
-            PictureCache(split, imgsz, 0, workers, SHARE_OF_FREE_DISK / 4) if tiling and tiling.whole_picture else None
-        )
+        has_wholes = tiling and tiling.whole_picture
+        self._wholes = PictureCache(split, imgsz, 0, workers, 0.2 * disk_share) if has_wholes else None
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -88,9 +90,9 @@ class TrainingSamples(Dataset[Item]):
         chosen = self._choose(rng)
 
         def another() -> Sample:
-            return self._placed(int(rng.integers(len(self))), epoch, self._choose(rng), rng)
+            return self._placed(int(rng.integers(len(self))), epoch, self._choose(rng), rng)[0]
 
-        sample = self._placed(index, epoch, chosen, rng)
+        sample, picture = self._placed(index, epoch, chosen, rng)
         for each in chosen:
             if isinstance(each, Rework):
                 sample = each.apply(sample, rng, another)
@@ -98,18 +100,18 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Recolouring):
                 pixels = each.apply(pixels, rng)
-        names = {"image_id": self._picture(index), "file_name": str(self.split.path(self._picture(index)))}
+        names = {"image_id": picture, "file_name": str(self.split.path(picture))}
         return pixels, {"boxes": torch.from_numpy(boxes), "labels": torch.from_numpy(labels), **names}
 
     def _choose(self, rng: Generator) -> list[Augmentation]:
         return [each for each in self.augmentations if rng.random() < each.p]
 
-    def _placed(self, index: int, epoch: int, chosen: Sequence[Augmentation], rng: Generator) -> Sample:
-        """A picture or its mosaic, after the one warp."""
-        sample = self._source(index, rng)
+    def _placed(self, index: int, epoch: int, chosen: Sequence[Augmentation], rng: Generator) -> tuple[Sample, int]:
+        """A picture or its mosaic, after the one warp, and that picture's index."""
+        sample, picture = self._source(index, rng)
         mosaic = next((each for each in chosen if isinstance(each, Mosaic)), None)
         if mosaic and epoch < self.mosaic_until:
-            canvas = mosaic.compose(sample, lambda: self._source(int(rng.integers(len(self))), rng), self.imgsz, rng)
+            canvas = mosaic.compose(sample, lambda: self._source(int(rng.integers(len(self))), rng)[0], self.imgsz, rng)
         else:
             top, left = ((self.imgsz - side) // 2 for side in sample.pixels.shape[:2])
             canvas = Canvas(self.imgsz, [Tile(sample, left, top)])
@@ -118,27 +120,25 @@ class TrainingSamples(Dataset[Item]):
         for each in chosen:
             if isinstance(each, Movement):
                 movement = each.matrix(rng) @ movement
-        return warp(canvas, movement, self.imgsz)
+        return warp(canvas, movement, self.imgsz), picture
 
-    def _source(self, index: int, rng: Generator) -> Sample:
-        """A picture or a crop that fits into the square."""
-        picture = self._picture(index)
+    def _source(self, index: int, rng: Generator) -> tuple[Sample, int]:
+        """A picture or a crop that fits into the square, and that picture's index."""
+        picture = int(self._ends.searchsorted(index, "right"))
         if not self.tiling:
-            return self._resized(picture, self.cache)
+            return self._resized(picture, self.cache), picture
         if self._wholes and rng.random() < SHARE_OF_WHOLE_PICTURES:
-            return self._resized(picture, self._wholes)
+            return self._resized(picture, self._wholes), picture
         if at_object := bool(rng.random() < SHARE_AT_OBJECTS and self.split.offsets[-1]):
             # Any object of the split, so that a crowded picture counts for as much as it does in the score.
             picture = int(self.split.offsets.searchsorted(rng.integers(self.split.offsets[-1]), "right")) - 1
-        return random_crop(self._resized(picture, self.cache), self.imgsz, rng, at_object)
+        crop = random_crop(self._resized(picture, self.cache), self._crop_side, rng, at_object)
+        return enlarged(crop, self.imgsz / self._crop_side), picture
 
     def _resized(self, picture: int, cache: PictureCache) -> Sample:
         pixels, place = cache[picture]
         boxes, labels = self.split.truth(picture).wanted()
         return Sample(pixels, boxes * np.array(place.scale, np.float32), labels)
-
-    def _picture(self, index: int) -> int:
-        return int(self._ends.searchsorted(index, "right"))
 
 
 class ScoringSamples(Dataset[Item]):

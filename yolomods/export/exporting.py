@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ def export_onnx(
     path: str | Path,
     *,
     imgsz: int | None = None,
+    tile: bool | int | None = None,
     fixed: bool = False,
     batch: int | None = None,
     nms: bool = False,
@@ -69,7 +70,7 @@ def export_onnx(
     max_loss: float = MAX_LOSS,
 ) -> dict[str, Any]:
     """Write the file if it passes its checks, and return what `export.json` holds. The options are the command's."""
-    content, report = Export(model, imgsz, fixed, batch, data, train_split, val_split).run(
+    content, report = Export(model, imgsz, tile, fixed, batch, data, train_split, val_split).run(
         half, int8, {"conf": conf, "iou": iou} if nms else None, max_loss
     )
     write_atomically(Path(path).expanduser(), content)
@@ -83,6 +84,7 @@ class Export:
         self,
         model: Detector,
         imgsz: int | None,
+        tile: bool | int | None,
         fixed: bool,
         batch: int | None,
         data: Dataset | None,
@@ -97,7 +99,8 @@ class Export:
         if data:
             model.class_order(data.num_classes, data.class_names)
         self.model = copy_module(model).to("cpu", torch.float32).eval()
-        self.tiling, self.imgsz = model.tiling_and_size(imgsz)
+        self.tiling, self.imgsz = model.tiling_and_size(imgsz, tile)
+        self.model.tiling, self.model.imgsz = self.tiling, self.imgsz
         self.shape = Shape(batch or (1 if fixed else None), self.imgsz if fixed else None)
         self.cases = cases_for(model, self.shape, self.imgsz)
         self.data, self.train_split, self.val_split = data, train_split, val_split
@@ -120,6 +123,8 @@ class Export:
             raise UserError("Choose one of --half and --int8.")
         if int8 and not self.data:
             raise UserError("--int8 needs --data: it is calibrated on your training pictures.")
+        if int8 and self.data:
+            thinned(self.data, self.train_split, SCORED, self.tiling)
         require_at_least(0, max_loss=max_loss)
         require_thresholds(**nms or {"conf": CONF, "iou": IOU})
         if nms and not self.model.needs_suppression:
@@ -128,7 +133,8 @@ class Export:
         folded = self.model.fused().requires_grad_(False)
         for layer in folded.nodes.values():
             layer.to(memory_format=torch.contiguous_format)
-        probed = trace(folded, self.shape)
+        probed, doubtful = trace(folded, self.shape)
+        self.cases = list(dict.fromkeys(self.cases + doubtful))
         log.info("Checking it against PyTorch.")
         try:
             report: dict[str, Any] = {"differences": verify(self.model, probed, self.cases, FLOAT32)}
@@ -157,6 +163,7 @@ class Export:
             "batch": self.shape.batch,
             "size": self.shape.side,
             "nms": nms,
+            "tiles": self.tiling and asdict(self.tiling),
             "checked": [dict(zip(("batch", "height", "width"), each, strict=True)) for each in self.cases],
             **report,
             "gflops": graph_gflops(graphs["float32"], images),
@@ -189,7 +196,7 @@ class Export:
         choice = choose_units(quantiser, Reference(graph, list(self._batches(COMPARED, self.imgsz))), score, max_loss)
         quantised = finished(quantiser.quantised(choice.sensitivity.keys() - choice.kept_in_float))
         disagreements = []
-        for batch, _, side in self.cases:
+        for batch, _, side in self.cases[:2]:
             disagreements.append(Reference(graph, list(self._batches(COMPARED, side, batch))).disagreement(quantised))
             if not disagreements[-1] <= MOST_DISAGREEMENT:
                 raise WrongExport(

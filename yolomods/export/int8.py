@@ -68,7 +68,8 @@ class Quantiser:
 
     def _unit(self, operator: NodeProto) -> str:
         path = operator.name.split("/")[:-1]
-        return ".".join(path[: 3 if path[0] == self.head else 1])
+        # A timm backbone's `body` is many blocks.
+        return ".".join(path[: 3 if path[0] == self.head else 4 if path[1:2] == ["body"] else 1])
 
     def _suits(self, conv: NodeProto) -> bool:
         """Not computed kernels, nor the gates' convolutions over pooled vectors or a few channels."""

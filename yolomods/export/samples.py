@@ -8,6 +8,7 @@ import numpy as np
 from yolomods.data.dataset import Dataset
 from yolomods.data.images import as_batch
 from yolomods.data.samples import TrainingSamples
+from yolomods.errors import UserError
 from yolomods.export.graphs import Array
 from yolomods.precision import as_network_input
 from yolomods.tiling import Tiling
@@ -17,7 +18,7 @@ def sample_batches(
     dataset: Dataset, split: str, count: int, imgsz: int, tiling: Tiling | None, batch: int
 ) -> Iterator[Array]:
     """Up to about `count` pictures or crops from all over a split, with no augmentation, in full batches."""
-    samples = TrainingSamples(dataset.split(split), imgsz, [], tiling=tiling)
+    samples = TrainingSamples(dataset.split(split), imgsz, [], tiling=tiling, disk_share=0)
     chosen = _spread(len(samples), count)
     for part in np.resize(chosen, (-(-len(chosen) // batch), batch)).tolist():
         yield as_network_input(as_batch([samples[index][0] for index in part])).contiguous().numpy()
@@ -27,7 +28,9 @@ def thinned(dataset: Dataset, split: str, count: int, tiling: Tiling | None) -> 
     """With labelled pictures from all over that split alone, which come to `count` passes of the network or so."""
     pictures = dataset.split(split)
     pictures = pictures.select(np.unique(pictures.owners()[~pictures.objects.ignored]))
-    if tiling and len(pictures):
+    if not len(pictures):
+        raise UserError(f"INT8 needs labels in the split '{split}', by which it finds what must stay float.")
+    if tiling:
         count = max(4 * count // len(tiling.windows(*pictures.pictures.sizes.max(0).tolist())), 4)
     return replace(dataset, splits={dataset.resolve(split): pictures.select(_spread(len(pictures), count))})
 

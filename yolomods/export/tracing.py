@@ -3,11 +3,13 @@
 import io
 import logging
 import re
+import sys
 import warnings
 from ast import literal_eval
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from onnx import GraphProto, ModelProto
@@ -16,12 +18,14 @@ from torch.export import Dim, ExportedProgram
 
 from yolomods.errors import UserError, first_line, place_in_own_code
 from yolomods.export.graphs import INPUT, OUTPUTS, PROBE, messages_in
+from yolomods.export.guards import Case, turning_points
 from yolomods.model import Detector
 from yolomods.spec import IMAGE, producer
 
 OPSET = 18
 # The oldest that holds this opset, so that older runtimes open the file.
 IR_VERSION = 8
+LOGITS = ("box_logits", "class_logits")
 SCOPE = "model.nodes."
 DECODING = "decoding"
 
@@ -48,6 +52,7 @@ class Probed(nn.Module):
                 waiting.pop(producer(name), None)
                 if name != IMAGE and isinstance(output, Tensor):
                     nodes[PROBE + name] = output if torch.compiler.is_exporting() else output.clone()
+            nodes |= {f"{PROBE}{name}:{part}": getattr(output, part) for part in LOGITS if hasattr(output, part)}
             return dict(zip(OUTPUTS, self.model.decode(output), strict=True)) | nodes
         except UserError:
             raise
@@ -72,10 +77,11 @@ def export_program(model: Detector, shape: Shape) -> ExportedProgram:
     )
 
 
-def trace(model: Detector, shape: Shape) -> ModelProto:
-    names = [*OUTPUTS, *(PROBE + name for name in model.shapes if name != IMAGE)]
+def trace(model: Detector, shape: Shape) -> tuple[ModelProto, list[Case]]:
+    """With the input shapes for which some layer might have gone another way than it did."""
+    names = list(Probed(model)(torch.zeros(1, 3, *[shape.side or model.least_side(2 * model.stride)] * 2)))
     try:
-        with _quiet():
+        with _quiet(), _constant_same_padding():
             program = export_program(model, shape)
             exported = torch.onnx.export(
                 program, input_names=[INPUT], output_names=names, opset_version=OPSET, dynamo=True, verbose=False
@@ -90,7 +96,7 @@ def trace(model: Detector, shape: Shape) -> ModelProto:
     _name_axes(proto.graph)
     _remove_notes(proto)
     proto.ir_version = IR_VERSION
-    return proto
+    return proto, turning_points(program, model, shape.batch, shape.side)
 
 
 def _explain(error: BaseException) -> str:
@@ -131,6 +137,16 @@ def _remove_notes(model: ModelProto) -> None:
     for part in messages_in(model):
         for field in {"metadata_props", "doc_string"}.intersection(part.DESCRIPTOR.fields_by_name):
             part.ClearField(field)
+
+
+def _constant_same_padding() -> AbstractContextManager[Any]:
+    """timm works TensorFlow's padding out from each size, which takes the tracer hours. Our sides all divide evenly."""
+
+    def padding(size: int, kernel_size: int, stride: int, dilation: int) -> int:
+        return max((kernel_size - 1) * dilation + 1 - stride, 0)
+
+    module = sys.modules.get("timm.layers.padding")
+    return patch.object(module, "get_same_padding", padding) if module else nullcontext()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Compares a graph in ONNX Runtime with its model in PyTorch, node by node."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch.nn import functional as F
 from yolomods.boxes import suppress
 from yolomods.errors import UserError, first_line
 from yolomods.export.graphs import OUTPUTS, PROBE, Array, Session, with_outputs
+from yolomods.export.guards import Case
 from yolomods.export.suppression import with_suppression
-from yolomods.export.tracing import Probed, Shape
+from yolomods.export.tracing import LOGITS, Probed, Shape
 from yolomods.model import Detector
 from yolomods.spec import producer
 
@@ -22,11 +23,10 @@ NOISE_FACTOR = 20
 # Of the second size. Past it, a check costs memory and shows nothing new.
 LARGEST_SECOND_SIDE = 320
 
-# ONNX Runtime's sigmoid is exact to about a tenth of this, however small its result.
-SCORE_ROUNDING = 2e-6
+# Some of float32's last digits. ONNX Runtime's sigmoid is no nearer than a tenth of this, however small its result.
+ROUNDING = 2e-6
+LEAST_BOX = 16
 SUPPRESSED = 100
-
-Case = tuple[int, int, int]
 
 
 class Tolerance(NamedTuple):
@@ -43,10 +43,12 @@ class WrongExport(UserError):
 
 
 def cases_for(model: Detector, shape: Shape, imgsz: int) -> list[Case]:
-    """(batch, height, width): the usual one and, as far as the file takes them, another size and batch."""
-    height = model.least_side(min(imgsz - model.stride, LARGEST_SECOND_SIDE))
-    second = (shape.side, shape.side) if shape.side else (height, height + 3 * model.stride)
-    return list(dict.fromkeys([(shape.batch or 1, imgsz, imgsz), (shape.batch or 3, *second)]))
+    """The usual one and, as far as the file takes them, a batch of wide pictures and a taller one."""
+    if shape.side:
+        return [(shape.batch or 1, imgsz, imgsz)]
+    short = model.least_side(min(imgsz - model.stride, LARGEST_SECOND_SIDE))
+    wide, tall = (short, short + 3 * model.stride), (imgsz + model.stride, short)
+    return [(shape.batch or 1, imgsz, imgsz), (shape.batch or 3, *wide), (shape.batch or 2, *tall)]
 
 
 def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: Tolerance) -> dict[str, float]:
@@ -66,12 +68,14 @@ def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: To
                     )
                 if found[name].shape != expected[name].shape:
                     raise _wrong(model, name, case, f"has the shape {found[name].shape}, not {expected[name].shape}")
-                difference, scale = _largest(found[name] - expected[name]), _largest(expected[name])
-                allowed = tolerance.share * scale + (SCORE_ROUNDING if name == OUTPUTS[1] else 0)
-                if not difference <= allowed:
+                difference = _largest(found[name] - expected[name])
+                allowed = _allowed(name, expected[name], tolerance)
+                if not (np.abs(found[name] - expected[name]) <= allowed).all():
                     noisy = noisy or _outputs(model, _disturbed(images, tolerance.rounding))
-                    if not difference <= allowed + NOISE_FACTOR * _largest(noisy[name] - expected[name]):
-                        raise _wrong(model, name, case, f"differs by {difference:.3g}, in values up to {scale:.3g}")
+                    allowed = allowed + NOISE_FACTOR * _largest(noisy[name] - expected[name])
+                    if not (np.abs(found[name] - expected[name]) <= allowed).all():
+                        how = f"differs by {difference:.3g}, in values up to {_largest(expected[name]):.3g}"
+                        raise _wrong(model, name, case, how)
                 if name in largest:
                     largest[name] = max(largest[name], difference)
     return largest
@@ -85,12 +89,11 @@ def verify_suppression(plain: ModelProto, num_classes: int, cases: list[Case], i
         conf = float(scores.amax(2).flatten().topk(min(SUPPRESSED, scores.shape[1])).values[-1])
         found = Session(with_suppression(plain, num_classes, conf, iou))(images)
         for index, each in enumerate(zip(boxes, scores, strict=True)):
-            expected = suppress(*each, conf=conf, iou=iou)["scores"].numpy()
-            kept = np.sort(found["scores"][found["pictures"] == index])[::-1]
-            if kept.shape != expected.shape or not np.allclose(kept, expected):
-                raise WrongExport(
-                    f"The graph's suppression keeps other boxes than PyTorch's: {len(kept)} against {len(expected)}."
-                )
+            expected = suppress(*each, conf=conf, iou=iou)
+            ours = {name: values[found["pictures"] == index] for name, values in found.items()}
+            rows = [np.unique(np.column_stack([x[name] for name in expected]), axis=0) for x in (ours, expected)]  # type: ignore[literal-required]
+            if not np.array_equal(rows[0], rows[1]):
+                raise WrongExport("The graph's suppression keeps other boxes than PyTorch's, and it was not kept.")
 
 
 def check_pictures(batch: int, height: int, width: int) -> Tensor:
@@ -98,6 +101,17 @@ def check_pictures(batch: int, height: int, width: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     layers = (torch.rand(batch, 3, cells, cells, generator=generator) - 0.5 for cells in (1, 3, 11, 37, 128))
     return (0.5 + 0.5 * torch.stack([F.interpolate(each, (height, width)) for each in layers]).sum(0)).clamp(0, 1)
+
+
+def _allowed(name: str, expected: Array, tolerance: Tolerance) -> Any:
+    if name == "boxes":
+        # By each box's own size, and not by where it lies.
+        sides = np.abs(expected[..., 2:] - expected[..., :2]).max(-1, keepdims=True).clip(min=LEAST_BOX)
+        return tolerance.share * sides + ROUNDING * _largest(expected)
+    if name.endswith(LOGITS):
+        # An untrained head gives little but its biases.
+        return tolerance.share * _largest(expected - expected.mean(1, keepdims=True)) + ROUNDING * _largest(expected)
+    return tolerance.share * _largest(expected) + (ROUNDING if name == "scores" else 0)
 
 
 def _run(model: Detector, graph: ModelProto, images: Tensor, in_order: list[str]) -> Mapping[str, Array]:

@@ -14,6 +14,8 @@ from yolomods.field.tracking import BeltTracker, Floats, Track
 
 # An object has crossed once its centre is this far past the line, in its own sizes. So a tremble is no crossing.
 CLEARANCE = 0.1
+# Past half a size, an object is nearer to where the next one was.
+SAFE_STEP = 0.5
 
 
 class Crossing(NamedTuple):
@@ -38,23 +40,41 @@ class LineCounter:
 
     def __init__(self, line: Sequence[float], patience: int = 30) -> None:
         require_line(line)
+        if all(0 <= each <= 1 for each in line):
+            raise UserError("LineCounter takes its line in pixels. line_in_pixels(line, width, height) converts it.")
         self.line = np.array(line, float).reshape(2, 2)
         self.counts: Counter[int] = Counter()
         self.tracks: dict[int, int] = {}
         """For the last frame, the number of each row's track."""
+        self._has_seen = False
         self._along = self.line[1] - self.line[0]
         self._normal = np.array([self._along[1], -self._along[0]]) / np.linalg.norm(self._along)
         self._tracker, self._passages = BeltTracker(patience), dict[int, _Passage]()
 
     def update(self, found: Detections) -> list[Crossing]:
         """The crossings that this frame completes."""
+        if not isinstance(found, dict):
+            raise UserError("update takes one frame's detections, such as model.predict(frame)[0].")
         tracked = self._tracker.update(found)
+        self._has_seen |= bool(tracked)
         self.tracks = {row: track.number for row, track in tracked.items()}
         alive = {track.number for track in self._tracker.tracks}
         self._passages = {number: each for number, each in self._passages.items() if number in alive}
         crossings = [crossing for track in tracked.values() if (crossing := self._crossing(track))]
         self.counts.update(each.label for each in crossings)
         return crossings
+
+    def doubt(self) -> str | None:
+        """Why the count so far may be wrong."""
+        if self._tracker.steps and (step := float(np.median(self._tracker.steps))) > SAFE_STEP:
+            return (
+                f"objects move by {step:.1f} of their size from frame to frame, so some may be missed. Use more frames."
+            )
+        if self._has_seen and not self.counts:
+            return (
+                "objects were seen, but none was followed across the line. Is it across their way? Are they too fast?"
+            )
+        return None
 
     def _crossing(self, track: Track) -> Crossing | None:
         distance = self._distance(track.centre)
@@ -82,12 +102,14 @@ class LineCounter:
 def require_line(line: Sequence[float]) -> None:
     if len(line) != 4 or not all(map(math.isfinite, line)) or tuple(line[:2]) == tuple(line[2:]):
         raise UserError("A line is two different points, x1 y1 x2 y2, such as 0.5 0 0.5 1 down the middle.")
+    if any(0 < each < 1 for each in line) and max(line) > 1:
+        raise UserError("The line mixes pixels with parts of the frame. Give all four numbers in one of the two.")
 
 
-def line_in_pixels(line: Sequence[float], width: int, height: int) -> list[float]:
+def line_in_pixels(line: Sequence[float], width: int, height: int, name: str = "the picture") -> list[float]:
     """Numbers that are all from 0 to 1 are parts of the picture's sides."""
     if all(0 <= each <= 1 for each in line):
         return [each * side for each, side in zip(line, (width, height) * 2, strict=True)]
     if max(line[::2]) < 0 or max(line[1::2]) < 0 or min(line[::2]) > width or min(line[1::2]) > height:
-        raise UserError(f"The line lies outside the picture, which is {width} x {height} px.")
+        raise UserError(f"The line lies outside {name}, which is {width} x {height} px.")
     return list(line)

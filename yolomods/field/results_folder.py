@@ -1,6 +1,7 @@
 """The files that `predict` writes, each as its pictures come."""
 
 import json
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -56,7 +57,9 @@ class ResultsFolder(ExitStack):
         picture: Image.Image | None = None,
     ) -> None:
         self._list(source, None, image_id, found, {})
-        self._label(source.name, found, size)
+        if self.wanted.label_formats:
+            shutil.copyfile(str(source.place), self._file("images", source.name))
+            self._label(source.name, found, size)
         if picture and self.wanted.draws:
             suffixes = (".jpg", ".jpeg", ".png") if max(size) <= LONGEST_JPEG_SIDE else (".png",)
             file = self._file("pictures", self._free_name(source.name, suffixes))

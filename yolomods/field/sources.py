@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ from yolomods.data.images import SUFFIXES, is_picture
 from yolomods.errors import UserError, listed
 from yolomods.walking import HIDDEN, walk
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp")
+VIDEO_SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp",
+    ".ts", ".flv", ".h264", ".h265",
+)  # fmt: skip
 
 
 class Source(NamedTuple):
@@ -32,12 +36,20 @@ class Listing(NamedTuple):
     inputs: list[Path]
     others: Counter[str]
     failures: list[str]
+    patterns: list[tuple[Path, str]]
+    """The folder that each starts in, and its next part."""
+
+    def guarded(self, out: Path) -> list[Path]:
+        """The inputs, and any folder on the way to `out` that a pattern would look into."""
+        way = [out.resolve(), *out.resolve().parents]
+        reached = (x for top, part in self.patterns for x in way if x.parent == top.resolve() and fnmatch(x.name, part))
+        return [*self.inputs, *reached]
 
 
 def list_sources(written: Sequence[str | Path | int]) -> Listing:
     """Files are named by their path below the deepest folder that holds all that was given."""
     files: list[Path] = []
-    tops, cameras, listing = [], [], Listing([], [], Counter(), [])
+    tops, cameras, listing = [], [], Listing([], [], Counter(), [], [])
     for each in written:
         if isinstance(each, int) or (isinstance(each, str) and each.isdecimal() and not Path(each).exists()):
             cameras.append(Source(f"camera-{int(each)}", int(each)))
@@ -70,6 +82,7 @@ def _expand(path: Path, listing: Listing) -> tuple[Path, list[Path]]:
     top, matches = path, [path]
     if not path.exists():
         top = next(folder for folder in path.parents if folder.is_dir())
+        listing.patterns.append((top, path.relative_to(top).parts[0]))
         # The part that exists is no pattern, whatever brackets it has.
         names = glob.glob(str(path.relative_to(top)), root_dir=top, recursive=True)  # noqa: PTH207
         matches = [

@@ -1,5 +1,6 @@
 """Runs a detector over sources, into a folder of results."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from yolomods.progress import progress
 
 HIDDEN_SECONDS = 1.0
 LEAST_PATIENCE = 15
+
+log = logging.getLogger("yolomods")
 
 
 @dataclass
@@ -83,10 +86,12 @@ class Stream:
                     (found,) = self.predict([frame])
                     if self.line and not counter:
                         patience = max(round(HIDDEN_SECONDS * rate), LEAST_PATIENCE)
-                        counter = LineCounter(line_in_pixels(self.line, *frame.size), patience)
+                        counter = LineCounter(line_in_pixels(self.line, *frame.size, source.name), patience)
                     crossings = counter.update(found) if counter else []
                     self.results.add_frame(source, number, self._next_id, found, frame, rate, counter)
                     self.results.add_crossings(source, number, crossings)
                     self._next_id += 1
             finally:
                 self.results.end_video(source, counter)
+                if counter and (doubt := counter.doubt()):
+                    log.warning("In %s, %s", source.name, doubt)

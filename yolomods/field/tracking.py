@@ -1,6 +1,6 @@
 """Follows objects that a belt carries. They move together, which also says where a hidden or a new one will be."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +21,7 @@ REACH, FIRST_REACH = 0.6, 1.5
 CONFIRMING_FRAMES = 3
 # A box that is this near to an object's size shows all of it.
 WHOLE = 0.9
+STILL = 0.25
 SHRINK, OWN_PULL = 0.98, 0.1
 
 
@@ -31,15 +32,22 @@ class Track:
     number: int
     centre: Floats
     size: Floats
+    origin: Floats
     drift: Floats = field(default_factory=lambda: np.zeros(2))
     votes: Counter[int] = field(default_factory=Counter)
     sightings: int = 0
     unseen_for: int = 0
     was_whole: bool = True
+    has_moved: bool = False
 
     @property
     def label(self) -> int:
         return self.votes.most_common(1)[0][0]
+
+    @property
+    def is_still(self) -> bool:
+        """A stain on the lens, or something that is stuck. It says nothing about the belt."""
+        return self.sightings > 1 and not self.has_moved
 
     @property
     def is_confirmed(self) -> bool:
@@ -52,6 +60,8 @@ class BeltTracker:
     def __init__(self, patience: int = 30) -> None:
         self.patience, self.tracks, self._started = patience, list[Track](), 0
         self._speed, self._knows_speed = np.zeros(2), False
+        self.steps = deque[float](maxlen=1000)
+        """How far the belt has lately moved in a frame, in objects' sizes."""
 
     def update(self, found: Detections) -> dict[int, Track]:
         """Take the next frame's detections, and give the track of each row that has one."""
@@ -59,7 +69,7 @@ class BeltTracker:
         boxes = found["boxes"][rows].double().numpy()
         centres, sizes = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
         for track in self.tracks:
-            track.centre = track.centre + self._speed + track.drift
+            track.centre = track.centre + (0 if track.is_still else self._speed + track.drift)
             track.unseen_for += 1
         pairs = self._matched(centres, sizes)
         self._follow([(track, centres[index], sizes[index]) for index, track in pairs.items()])
@@ -67,7 +77,7 @@ class BeltTracker:
         for index in range(len(boxes)):
             if index not in pairs and not _is_part(boxes[index], boxes[list(pairs)]):
                 self._started += 1
-                pairs[index] = Track(self._started, centres[index], sizes[index])
+                pairs[index] = Track(self._started, centres[index], sizes[index], centres[index])
                 self.tracks.append(pairs[index])
         tracked = {int(rows[index]): track for index, track in pairs.items()}
         for row, track in tracked.items():
@@ -78,8 +88,8 @@ class BeltTracker:
     def _matched(self, centres: Floats, sizes: Floats) -> dict[int, Track]:
         """Confirmed tracks choose first."""
         pairs: dict[int, Track] = {}
-        reach = REACH if self._knows_speed else FIRST_REACH
         for is_confirmed in (True, False):
+            reach = REACH if self._knows_speed or is_confirmed else FIRST_REACH
             tracks = [each for each in self.tracks if each.is_confirmed == is_confirmed]
             free = [index for index in range(len(centres)) if index not in pairs]
             if not tracks:
@@ -101,8 +111,10 @@ class BeltTracker:
             is_whole = bool((np.minimum(size, track.size) >= WHOLE * np.maximum(size, track.size)).all())
             if is_whole:
                 surprise = centre - track.centre
-            if is_whole and track.was_whole and track.unseen_for == 1:
-                steady.append((track, surprise + track.drift))
+            was_still = track.is_still
+            track.has_moved |= bool((np.abs(centre - track.origin) > STILL * np.maximum(size, track.size)).any())
+            if is_whole and track.was_whole and track.unseen_for == 1 and track.has_moved:
+                steady.append((track, surprise - self._speed if was_still else surprise + track.drift))
             track.centre, track.size = track.centre + surprise, np.maximum(size, SHRINK * track.size)
             track.was_whole = is_whole
         if steady:
@@ -111,7 +123,8 @@ class BeltTracker:
             self._knows_speed = True
             for track, own in steady:
                 track.drift = track.drift + OWN_PULL * (own - change - track.drift)
-        elif not any(each.is_confirmed for each in self.tracks):
+            self.steps.append(float(np.median([np.abs(self._speed / track.size).max() for track, _ in steady])))
+        elif not any(each.is_confirmed and each.has_moved for each in self.tracks):
             # An empty belt may have changed its speed.
             self._knows_speed = False
 

@@ -1,5 +1,6 @@
 """Reading and writing video, a frame at a time, through OpenCV."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -15,8 +16,11 @@ from yolomods.data.images import Pixels
 from yolomods.errors import UserError
 
 USUAL_RATE, HIGHEST_RATE = 30.0, 1000.0
-# Some containers only estimate their length.
+# The others estimate their length, from the longest of their tracks.
+COUNTING_CONTAINERS = (".mp4", ".m4v", ".mov", ".3gp", ".avi")
 LEAST_SHARE, SPARE_FRAMES = 0.98, 2
+
+log = logging.getLogger("yolomods")
 
 # FFmpeg would print a line for each damaged block. We report the file.
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
@@ -62,9 +66,10 @@ class VideoReader:
             raise UserError(f"The camera {self.place} stopped after {number:,} frames.")
         # By the time too, for a video whose rate varies.
         if self.length and max(number, seconds * self.rate) + SPARE_FRAMES < LEAST_SHARE * self.length:
-            raise UserError(
-                f"The video {self.place} is damaged: only {number:,} of its {self.length:,} frames were read."
-            )
+            read = f"only {number:,} of the {self.length:,} frames that it claims were read"
+            if self.place.suffix.lower() in COUNTING_CONTAINERS and _stored_frames(self.place) < self.length:
+                raise UserError(f"The video {self.place} is damaged: {read}.")
+            log.warning("In %s, %s. It is trimmed, has longer sound, or is damaged.", self.place, read)
 
     def close(self) -> None:
         self._capture.release()
@@ -92,6 +97,12 @@ class VideoWriter:
 
     def close(self) -> None:
         self._writer.release()
+
+
+def _stored_frames(path: Path) -> int:
+    """Without decoding, and with those that a lossless trim only hides."""
+    capture = cv2.VideoCapture(_name_of(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
+    return sum(iter(capture.grab, False))
 
 
 def _name_of(path: Path) -> Any:

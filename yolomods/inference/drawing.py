@@ -1,6 +1,7 @@
 """Boxes drawn on pictures."""
 
 import colorsys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -11,6 +12,7 @@ from yolomods.fonts import DEFAULT_FONT, font_for, legible
 
 # Captions on more boxes than this would hide the picture.
 MAX_CAPTIONS = 40
+MAX_KEY_ROWS = 8
 SHEET_GAP = 6
 CAPTION_HEIGHT = 18
 
@@ -28,7 +30,7 @@ def draw_boxes(
     names: Sequence[str],
     scores: Sequence[float] | None = None,
 ) -> Image.Image:
-    """A copy of the picture with its boxes, the first on top, captioned unless they are very many."""
+    """A copy of the picture with its boxes, the first on top. Those too small or many to caption get a key."""
     drawn = picture.copy()
     pen = ImageDraw.Draw(drawn)
     names, size, line = legible(names), max(max(drawn.size) // 50, 11), max(round(max(drawn.size) / 400), 1)
@@ -38,13 +40,17 @@ def draw_boxes(
         pen.rectangle(
             (x1 - thick / 2, y1 - thick / 2, x2 + thick / 2, y2 + thick / 2), None, class_colour(label), thick
         )
-    for index in reversed(range(len(boxes) if len(boxes) <= MAX_CAPTIONS else 0)):
+    # A caption would hide a small box's neighbours.
+    fits = [len(boxes) <= MAX_CAPTIONS and max(x2 - x1, y2 - y1) >= size for x1, y1, x2, y2 in boxes]
+    for index in (index for index in reversed(range(len(boxes))) if fits[index]):
         text = " ".join(names[labels[index]].split() + ([f"{scores[index]:.2f}"] if scores else []))
         font = _font(size, font_for(names[labels[index]]))
         width, height = pen.textlength(text, font) + 4, font.size * 1.25
         left, top = max(min(boxes[index][0], drawn.width - width), 0), max(boxes[index][1] - height, 0)
         pen.rectangle((left, top, left + width, top + height), class_colour(labels[index]))
         pen.text((left + 2, top), text, "black", font)
+    if not all(fits):
+        _draw_key(pen, names, dict(Counter(labels).most_common(MAX_KEY_ROWS)), size, drawn.height)
     return drawn
 
 
@@ -52,9 +58,16 @@ def draw_line(picture: Image.Image, line: Sequence[float], names: Sequence[str],
     """A counting line, and in the corner the count of each class that has crossed it."""
     pen, names, size = ImageDraw.Draw(picture), legible(names), max(max(picture.size) // 40, 12)
     pen.line(tuple(line), "yellow", max(round(max(picture.size) / 300), 2))
-    for row, label in enumerate(label for label, count in counts.items() if count):
+    _draw_key(pen, names, {label: count for label, count in counts.items() if count}, size)
+
+
+def _draw_key(
+    pen: ImageDraw.ImageDraw, names: Sequence[str], counts: Mapping[int, int], size: int, bottom: int | None = None
+) -> None:
+    """Each class's count in its colour, at the left edge: from the top, or up to `bottom`."""
+    for row, label in enumerate(counts):
         text, font = f"{' '.join(names[label].split())}: {counts[label]}", _font(size, font_for(names[label]))
-        top = row * size * 1.3
+        top = row * size * 1.3 if bottom is None else bottom - (len(counts) - row) * size * 1.3
         pen.rectangle((0, top, pen.textlength(text, font) + 6, top + size * 1.3), class_colour(label))
         pen.text((3, top), text, "black", font)
 

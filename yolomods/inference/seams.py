@@ -15,6 +15,8 @@ from yolomods.tiling import Window
 SAME_OBJECT_IOU = 0.4
 # A box that comes this near to a seam may be cut by it. As a part of the overlap.
 MARGIN = 0.125
+# One that comes this near is taken to be cut.
+TOUCH, LEAST_TOUCH = 0.03, 2
 OTHER_CLASS_WEIGHT = 0.5
 
 
@@ -31,9 +33,16 @@ def join_tiles(
     # A picture's own edges cut nothing.
     inwards = torch.tensor([1, 1, -1, -1]) * MARGIN * overlap
     interiors = torch.where(views == picture, -inwards * torch.inf, views + inwards)
-    parts = [_without_stumps(each, index, views, interiors) for index, each in enumerate(found)]
+    edges = torch.where(
+        views == picture, -inwards * torch.inf, views + inwards.sign() * max(TOUCH * overlap, LEAST_TOUCH)
+    )
+    parts = list(found)
+    stumps = [
+        _stumps(each["boxes"], edges[index], interiors[_touching(views, index)]) for index, each in enumerate(found)
+    ]
     if whole is not None:
         parts.append(whole)
+        stumps.append(torch.zeros_like(whole["labels"], dtype=torch.bool))
         views, interiors = torch.cat((views, picture[None])), torch.cat((interiors, -inwards[None] * torch.inf))
     boxes, scores, labels = (torch.cat([each[key] for each in parts]) for key in ("boxes", "scores", "labels"))
     counts = torch.tensor([len(each["labels"]) for each in parts])
@@ -51,19 +60,16 @@ def join_tiles(
     speaks = rows == over_group(torch.where(rank == over_group(rank, "amax"), rows, len(rows)), "amin")
     joined: Detections = {
         "boxes": torch.where(sees_all[:, None], boxes, hulls),
-        "scores": over_group(scores, "amax"),
+        "scores": scores,
         "labels": labels,
     }
-    joined = select(joined, speaks)
+    joined = select(joined, speaks & (over_group(torch.cat(stumps).int(), "amin") == 0))
     return select(joined, joined["scores"].argsort(descending=True, stable=True))
 
 
-def _without_stumps(found: Detections, index: int, views: Tensor, interiors: Tensor) -> Detections:
-    """Drop boxes at a seam if another tile sees all around them."""
-    if not len(boxes := found["boxes"]):
-        return found
-    seen_whole = _contains(interiors[_touching(views, index), None], boxes).any(0)
-    return select(found, _contains(interiors[index], boxes) | ~seen_whole)
+def _stumps(boxes: Tensor, edges: Tensor, interiors: Tensor) -> Tensor:
+    """Which boxes are cut by a seam where another tile sees all around them. Alone, they are no object."""
+    return ~_contains(edges, boxes) & _contains(interiors[:, None], boxes).any(0)
 
 
 def _matches(parts: Sequence[Detections], views: Tensor, multi_label: bool) -> Iterator[tuple[float, int, int]]:

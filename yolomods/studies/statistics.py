@@ -1,8 +1,10 @@
 """Whether a difference between two variants is more than the luck of the seeds and of the test pictures."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -55,8 +57,8 @@ def difference(
     if seeds < 2 or pictures < 2:
         return Difference(float(means[0]), None, seeds, is_paired)
 
-    def squared_margin(variance: Any, freedom: Any) -> Any:
-        return variance * stats.t.ppf(1 - ERROR_RATE / comparisons / 2, freedom) ** 2
+    def squared_margin(variance: float, freedom: int) -> float:
+        return float(variance * _quantile(comparisons, freedom) ** 2)
 
     by_seed, by_picture = [each[:, 0].var(ddof=1) for each in groups], means[1:].var(ddof=1)
     of_seeds = sum(squared_margin(var / len(each), len(each) - 1) for var, each in zip(by_seed, groups, strict=True))
@@ -65,12 +67,18 @@ def difference(
     # A part of the pictures' variance is each run's own luck with them, which more seeds average out.
     luck = [(each[:, 1:] - each[:, 1:].mean(1, keepdims=True)).var(0, ddof=1).mean() for each in groups]
     lasting = max(by_picture - sum(var / len(each) for var, each in zip(luck, groups, strict=True)), 0)
-    counts = np.arange(seeds + 1, MOST_SEEDS + 1)
-    foreseen = squared_margin(sum(by_seed) / counts, counts - 1) + squared_margin(
-        lasting + sum(luck) / counts, pictures - 1
-    )
-    enough = counts[foreseen < means[0] ** 2]
-    return Difference(float(means[0]), margin, seeds, is_paired, int(enough[0]) if len(enough) else None)
+
+    def settles(count: int) -> bool:
+        of_pictures = squared_margin(lasting + sum(luck) / count, pictures - 1)
+        return bool(squared_margin(sum(by_seed) / count, count - 1) + of_pictures < means[0] ** 2)
+
+    needed = bisect_left(range(MOST_SEEDS), True, lo=seeds + 1, key=settles)
+    return Difference(float(means[0]), margin, seeds, is_paired, needed if needed < MOST_SEEDS else None)
+
+
+@cache
+def _quantile(comparisons: int, freedom: int) -> float:
+    return float(stats.t.ppf(1 - ERROR_RATE / comparisons / 2, freedom))
 
 
 def _row(run: Measured) -> Floats:

@@ -64,8 +64,8 @@ def protocol_of(findings: Findings, costs: Costs) -> str:
             pairing
             * any(each.difference.is_paired for each in findings.comparisons)
             + f"The interval of a difference in {metric} joins Student's margin over the seeds with one from {DRAWS} "
-            "resamplings of the test pictures, which are taken to be independent. Intervals are widened by Bonferroni's "
-            "rule, so that all hold together with 95% confidence."
+            "resamplings of the test pictures, which are taken to be independent. Intervals are widened by "
+            "Bonferroni's rule, so that all hold together with 95% confidence."
         )
     return " ".join([*sentences, costs.method])
 

@@ -22,7 +22,7 @@ from yolomods.data.discover import read_dataset
 from yolomods.data.findings import summary_lines
 from yolomods.data.fingerprint import changes
 from yolomods.data.membership import Membership
-from yolomods.data.samples import Item, ScoringSamples, TrainingSamples, collate
+from yolomods.data.samples import SHARE_OF_FREE_DISK, Item, ScoringSamples, TrainingSamples, collate
 from yolomods.data.selection import Selection, require_sound, select_for_scoring, select_for_training, undivided_splits
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, require_at_least
@@ -97,7 +97,7 @@ class DetectionDataModule(LightningDataModule):
         keep_copies: bool = False,
     ) -> None:
         super().__init__()
-        self.batch_size, self.workers = batch_size, workers
+        self.batch_size, self.workers, self.tile = batch_size, workers, tile
         self._view_options = imgsz, tile, tile_overlap, whole_picture
         self.tiling, self.imgsz = choose_tiling(tile, tile_overlap, whole_picture, imgsz, DEFAULT_IMGSZ)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
@@ -196,6 +196,7 @@ class DetectionDataModule(LightningDataModule):
             cache_bytes=round(self.cache_gb * 2**30),
             workers=self._workers(),
             tiling=self.tiling,
+            disk_share=SHARE_OF_FREE_DISK / (trainer.num_devices if trainer else 1),
         )
         if self.tiling:
             spilled = f", of which {samples.cache.disk_bytes / 2**30:.1f} GB go into a temporary file once decoded"

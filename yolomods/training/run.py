@@ -152,6 +152,7 @@ def data_for(config: RunConfig, dataset: Dataset | None = None, own: Membership 
     data = DetectionDataModule(
         dataset,
         batch_size=config.batch,
+        tile=False,
         augment=config.augment or (),
         workers=config.workers,
         cache_gb=config.cache_gb,
