@@ -34,6 +34,7 @@ def ablate(
     seeds: list[int] | None = None,
     out: str | Path | None = None,
     epochs: int | None = None,
+    stages: list[int] | None = None,
     imgsz: int | None = None,
     batch: int | None = None,
     recipe: str | None = None,
@@ -59,6 +60,7 @@ def ablate(
         seeds: Default: the study's, else 0 1 2.
         out: A new or empty folder, or a study's own to go on with it. Default: runs/ablate, numbered.
         epochs: As for train, in the place of the study's options.
+        stages: Each stage's epochs, such as 300 1000. A stage starts from the last weights of the one before.
         imgsz: As for train.
         batch: As for train.
         recipe: As for train. The built-in studies use classic.
@@ -94,6 +96,7 @@ def ablate(
     plan = read_study(study, parse)
     plan = replace(plan, options=merged(plan.options, options), metric=metric or plan.metric)
     plan = replace(plan, seeds=plan.seeds if seeds is None else checked_seeds(seeds))
+    plan = replace(plan, stages=[{"epochs": each} for each in stages]) if stages else plan
     if plan.metric not in METRICS:
         raise unknown_name("metric", plan.metric, METRICS)
     for name in options.keys() & {name for stage in plan.stages for name in stage} - {"plugin", "augment"}:

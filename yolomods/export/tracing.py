@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from onnx import GraphProto, ModelProto
+from onnx import GraphProto, ModelProto, TensorProto, helper
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
@@ -94,6 +94,7 @@ def trace(model: Detector, shape: Shape) -> tuple[ModelProto, list[Case]]:
     proto: ModelProto = exported.model_proto
     _name_operators(proto.graph)
     _name_axes(proto.graph)
+    _fill_regions(proto.graph)
     _remove_notes(proto)
     proto.ir_version = IR_VERSION
     return proto, turning_points(program, model, shape.batch, shape.side)
@@ -130,6 +131,14 @@ def _name_axes(graph: GraphProto) -> None:
         for axis, name in zip(value.type.tensor_type.shape.dim, axes.get(value.name, ()), strict=False):
             if axis.dim_param:
                 axis.dim_param = name
+
+
+def _fill_regions(graph: GraphProto) -> None:
+    """Resize ignores its region, but ONNX Runtime's mobile checker takes a missing one for a dynamic shape."""
+    if resizes := [each for each in graph.node if each.op_type == "Resize" and not each.input[1]]:
+        graph.initializer.append(helper.make_tensor("whole_region", TensorProto.FLOAT, [8], [0] * 4 + [1] * 4))
+        for each in resizes:
+            each.input[1] = "whole_region"
 
 
 def _remove_notes(model: ModelProto) -> None:

@@ -41,8 +41,11 @@ def decode_boxes(box_logits: Tensor, anchors: Tensor, strides: Tensor | float) -
     shares = at_least_float32(box_logits).softmax(-1)
     bins = torch.arange(shares.shape[-1], device=shares.device, dtype=shares.dtype)
     with no_autocast(shares.device):
-        # ONNX Runtime takes a product for each anchor in turn.
-        distances = ((shares * bins).sum(-1) if torch.compiler.is_exporting() else shares @ bins) * strides
+        if torch.compiler.is_exporting():
+            # As one product, where ONNX Runtime would take one for each anchor.
+            distances = (shares.flatten(0, -2) @ bins[:, None]).view(shares.shape[:-1]) * strides
+        else:
+            distances = shares @ bins * strides
     return torch.cat((anchors - distances[..., :2], anchors + distances[..., 2:]), -1)
 
 

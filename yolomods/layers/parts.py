@@ -81,11 +81,13 @@ def means_along(x: Tensor, *axes: int) -> Tensor:
     return means.permute(0, 3, 1, 2)
 
 
-def as_row(values: Tensor, like: Tensor) -> Tensor:
-    """(B, C, 1, 1) values, repeated along a map's width. A CPU broadcasts a few channels at a tenth of the speed."""
+def shifted(x: Tensor, values: Tensor) -> Tensor:
+    """A map plus (B, C, 1, 1) values."""
     if is_exporting():
-        return values
-    return values.expand(-1, -1, -1, like.shape[3]).contiguous(memory_format=torch.channels_last)
+        # OpenCV takes any sum with a convolution for a residual one, of equal shapes.
+        return x - values * -1
+    # Repeated along the width, because a CPU broadcasts a few channels at a tenth of the speed.
+    return x + values.expand(-1, -1, -1, x.shape[3]).contiguous(memory_format=torch.channels_last)
 
 
 def weave(a: Tensor, b: Tensor) -> Tensor:

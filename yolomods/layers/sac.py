@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_exporting
 from torch.nn import functional as F
 
-from yolomods.layers.parts import as_row, batch_norm, spatial_mean, uniform_kernel
+from yolomods.layers.parts import batch_norm, shifted, spatial_mean, uniform_kernel
 from yolomods.precision import at_least_float32
 from yolomods.registry import register_layer
 
@@ -49,7 +49,7 @@ class SAC(nn.Module):
         return standard, standard + self.delta
 
     def forward(self, x: Tensor) -> Tensor:
-        z = x + as_row(self.context_before(spatial_mean(x)), x)
+        z = shifted(x, self.context_before(spatial_mean(x)))
         # The 1x1 conv commutes with the mean, so one channel is pooled instead of all.
         switch = _local_mean(self.switch(z))
         near_kernel, far_kernel = self.kernels()
@@ -59,7 +59,7 @@ class SAC(nn.Module):
         if near.shape[1] < VECTOR_WIDTH and not is_exporting():
             switch = (switch.permute(0, 2, 3, 1) @ switch.new_ones(1, near.shape[1])).permute(0, 3, 1, 2)
         y = far + switch * (near - far) if is_exporting() else torch.lerp(far, near, switch)
-        return F.silu(self.norm(y + as_row(self.context_after(spatial_mean(y)), y)), inplace=True)
+        return F.silu(self.norm(shifted(y, self.context_after(spatial_mean(y)))), inplace=True)
 
     def inherit(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In a Conv's place, start with its kernel, and with its batch norm adjusted for the standardisation.

@@ -77,7 +77,10 @@ class Charts:
             )
         times = [each.milliseconds for each in self.costs.by_variant.values()]
         axes.set(xlabel="Milliseconds a picture", ylabel=f"{self.metric}, %: the mean and each seed")
-        axes.set_xscale("log" if max(times) > 10 * min(times) else "linear")
+        if max(times) > 10 * min(times):
+            axes.set_xscale("log")
+        else:
+            axes.set_xlim(0, 1.1 * max(times))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
         self._legend(figure, marks)

@@ -83,7 +83,7 @@ def as_latex(table: Table, label: str) -> str:
     return "\n".join(
         [
             r"\begin{table}[htbp]\centering",
-            rf"\caption{{{cell_text(table.caption)}}}\label{{tab:{label}}}",
+            rf"\caption{{{cell_text(table.caption)}}}\label{{tab:{label}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}\toprule",
             heading + r" \midrule",
