@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/yolomods demo
 
 test: .venv/.installed
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-mixes: .venv/.installed
 	$(BIN)/pytest -q tests/test_mixes.py tests/test_export.py --all-mixes

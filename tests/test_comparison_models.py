@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from helpers import calibrated, every_parameter_learns, folding_error, lively, quiet_trainer, same_weights, target
+from helpers import (
+    calibrated,
+    every_parameter_learns,
+    folding_error,
+    lively,
+    quiet_trainer,
+    randomised,
+    same_weights,
+    target,
+)
 
 from yolomods import Detector, UserError, build_model, load_model
 from yolomods.export import export_onnx, load_onnx
@@ -32,8 +41,10 @@ def test_the_yolos_take_mods(name, mods):
 def test_the_dual_head_adds_two_losses_of_which_only_one_trains_the_body():
     model, images = small_dual().train(), torch.rand(2, 3, 96, 128)
     assert same_weights(model.head.box_towers, model.head.many_box_towers)
+    randomised(model.head.many_box_towers).train()
     raw = model(images)
-    single, many = (DetectionLoss(TaskAlignedAssigner(top_k=k))(HeadOutput(*raw[:4]), TARGETS) for k in (1, 10))
+    single = DetectionLoss(TaskAlignedAssigner(top_k=1))(HeadOutput(*raw[:4]), TARGETS)
+    many = DetectionLoss(TaskAlignedAssigner(top_k=10))(HeadOutput(*raw[4:], *raw[2:4]), TARGETS)
     torch.testing.assert_close(model.loss(raw, TARGETS).total, single.total + many.total)
     single.total.backward()
     assert model.nodes["stem"].conv.weight.grad is None and model.head.class_towers[0][2].weight.grad.any()
@@ -64,6 +75,8 @@ def test_torchvision_s_detectors_give_what_torchvision_does(heavy):
         (expected,), (found,) = network(images), heavy.detect(images, conf=0, iou=0.1)
     assert len(found["labels"]) == len(expected["labels"]) > 10
     torch.testing.assert_close(found["scores"], expected["scores"], atol=1e-4, rtol=1e-4)
+    folded = heavy.fused().detect(images, conf=0, iou=0.1)[0]
+    torch.testing.assert_close(folded["scores"][:3], found["scores"][:3], atol=1e-3, rtol=0)
     assert found["labels"][0] == expected["labels"][0] - 1
     torch.testing.assert_close(found["boxes"][0], expected["boxes"][0], atol=0.01, rtol=0)
 
@@ -73,13 +86,32 @@ def test_torchvision_s_detectors_train_at_their_own_rate_and_are_saved(heavy, sh
     module, data = DetectionModule(model), DetectionDataModule(shapes, 64, 2, workers=0)
     quiet_trainer(max_steps=1, limit_val_batches=0).fit(module, datamodule=data)
     assert module.plan.lr == 0.002 and len(hidden_kernels(model, model.head)) > 20
-    assert not same_weights(model, heavy) and same_weights(load_model("start.safetensors"), heavy)
+    assert not torch.equal(next(model.parameters()), next(heavy.parameters()))
+    assert same_weights(load_model("start.safetensors"), heavy)
+    names = model.class_names
+    model.save("named.safetensors")
+    assert build_model(weights="named.safetensors", class_names=names[::-1]).transfer.new == ["head"]
     with pytest.raises(UserError, match="not exported"):
         export_onnx(model, "model.onnx")
 
 
-def test_ssd_maps_boxes_through_its_square():
-    head = build_model("ssd", 3).to("meta").head
-    images, scale, shift = head._fitted(torch.zeros(1, 3, 100, 150))
-    assert (images.shape[2:], scale, shift) == ((300, 300), 0.5, (0, 25))
-    assert images[0, 0, 45, 0] > 0.4 and images[0, 0, 55, 0] == 0
+def test_ssd_maps_boxes_through_its_square_and_back():
+    head = build_model("ssd", 3).head.train()
+    with torch.no_grad():
+        raw = head([torch.zeros(1, 3, 100, 150)])
+    padding, picture = raw.pictures.tensors[0, 0, [45, 55], 0]
+    assert raw.pictures.tensors.shape[2:] == (300, 300) and padding > picture + 1
+    shown = []
+    head._losses = lambda _, rows: shown.extend(rows) or (torch.ones(()), torch.ones(()))
+    head.loss(raw, [target([[10, 0, 150, 100], [5, 5, 5, 9]], [2, 0])])
+    assert (shown[0]["boxes"].tolist(), shown[0]["labels"].tolist()) == ([[20, 50, 300, 250]], [3])
+    boxes, scores = head.decode(raw._replace(detections=[{**shown[0], "scores": torch.tensor([0.5])}]))
+    assert (boxes.tolist(), scores.tolist()) == ([[[10, 0, 150, 100]]], [[[0, 0, 0.5]]])
+
+
+def test_yolov10_takes_yolov8_s_box_towers_twice_and_no_class_rows():
+    source = build_model("yolov8n", class_names=["a", "b"], seed=1)
+    source.save("v8.safetensors")
+    model = build_model("yolov10n", weights="v8.safetensors", seed=0)
+    assert same_weights(model.head.box_towers, source.head.box_towers) and not model.transfer.classes
+    assert same_weights(model.head.many_box_towers, source.head.box_towers)

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 from yolomods.data.dataset import Truth
-from yolomods.evaluation.coco import score_and_match, score_detections
+from yolomods.evaluation.coco import ClassMatches, score_and_match, score_detections
 from yolomods.studies.resampling import draw_pictures, resampled_map
 from yolomods.studies.statistics import BETTER, CANNOT_TELL, NO_CLAIM, WORSE, Measured, difference
 
@@ -68,6 +68,43 @@ def test_with_no_true_difference_a_study_claims_one_about_one_time_in_twenty_at_
         verdicts = {difference(variant(rng, ours, **noise), baseline, PICTURES, 3).verdict for _ in range(3)}
         claims += verdicts != {CANNOT_TELL}
     assert claims / studies < 0.06
+
+
+@pytest.mark.parametrize("rare", [1, 2, 4, 40])
+def test_nor_does_it_for_map_itself_even_with_a_rare_class(rare):
+    """Both variants find each object by the same chance, and mostly the same ones with every seed."""
+    rng, weights, claims = np.random.default_rng(0), np.vstack((np.ones(PICTURES), draw_pictures(PICTURES, 100))), 0
+
+    def score(places, found):
+        matches = [
+            ClassMatches(
+                own[hit],
+                np.ones(hit.sum()),
+                *np.full((2, 1, hit.sum()), [[[True]], [[False]]]),
+                np.bincount(own, minlength=PICTURES),
+            )
+            for own, hit in zip(places, found, strict=True)
+        ]
+        value, *draws = resampled_map(matches, weights, "map50")
+        return Measured(value, np.array(draws))
+
+    def runs(places, chances=(0.95, 0.5)):
+        def draw():
+            return [rng.random(len(own)) < chance for own, chance in zip(places, chances, strict=True)]
+
+        usual = draw()
+        return {
+            seed: score(places, [np.where(rng.random(len(a)) < 0.05, b, a) for a, b in zip(usual, draw(), strict=True)])
+            for seed in range(3)
+        }
+
+    for _ in range(600):
+        places = [rng.integers(PICTURES, size=count) for count in (100, rare)]
+        claims += (
+            difference(runs(places), runs(places), PICTURES, 1, [len(set(each)) for each in places]).verdict
+            != CANNOT_TELL
+        )
+    assert claims / 600 < 0.07
 
 
 def test_a_planted_difference_is_found_and_covered():

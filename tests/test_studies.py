@@ -160,6 +160,7 @@ def test_stages_go_on_from_the_weights_and_a_failed_run_stops_no_other(trained, 
     assert load_model(weights).nodes["stem"].norm.num_batches_tracked == 3 * 6
     assert "wild, seed 0: failed" in (page := Path("out/report.html").read_text()) and "and then for 2 epochs" in page
     assert [each["Variant"] for each in table("out", "results")] == ["staged"]
+    assert "left out" in Path("out/tables/results.tex").read_text() and "times 0.25 for nodes" in page
 
 
 def test_finished_runs_are_compared_without_a_study(moved, capsys):
@@ -175,12 +176,30 @@ def test_finished_runs_are_compared_without_a_study(moved, capsys):
     shutil.copytree("short", "twin")
     assert run("compare --runs short twin") == 2 and "one run twice" in capsys.readouterr().err
 
+    Path("tiny.yaml").write_text(Path("tiny.yaml").read_text().replace("bins: 8", "bins: 9"))
+    assert (
+        run("train --model tiny.yaml --data data --imgsz 64 --epochs 1 --precision float32 --seed 1 --out edited") == 0
+    )
+    assert run("compare --runs short edited --out apart") == 0 and len(table("apart", "results")) == 2
+    shutil.copytree("data/val", "copy")
+    assert run("train --model tiny.yaml --data copy --imgsz 64 --epochs 1 --out leaky") == 0
+    assert run("compare --runs short leaky") == 2 and "is trained on by leaky" in capsys.readouterr().err
+
+
+def test_a_file_that_is_edited_during_a_study_stops_its_runs(trained, monkeypatch, capsys):
+    prepare(Path(), trained)
+    monkeypatch.setattr("yolomods.cli.ablate._print_plan", lambda *_: Path("data/train/labels/0000.txt").write_text(""))
+    assert run(f"{ABLATE} --out out") == 2
+    assert "changed during the study" in capsys.readouterr().err and not Path("out/runs").exists()
+
 
 def test_variants_share_their_start_and_their_pictures(moved):
     """With no learning, the weights stay as they began, and the first norm's statistics are those of the pictures."""
     study = "options: {model: tiny.yaml, imgsz: 64, epochs: 1, lr: 0}\nvariants: {a: {}, b: {mods: [cbam@p3]}}"
     Path("study.yaml").write_text(study)
-    assert run(f"{ABLATE} --seeds 5 --out other") == 0
+    assert run(f"{ABLATE} --seeds 5 --data data/train --checkpoint best --out other") == 0
+    assert "on the test split of train" in Path("other/tables/protocol.txt").read_text()
+    assert table("other", "variants")[1]["Network"] == "tiny.yaml + cbam@p3"
     a, b = map(load_model, sorted(Path("other").glob("runs/*/seed-5/last.safetensors")))
     assert same_weights(a.nodes["stem"], b.nodes["stem"]) and "p3_cbam" in b.nodes
     assert torch.equal(b.nodes["p4"].conv.weight, build_model("tiny.yaml", 3, seed=5).nodes["p4"].conv.weight)
@@ -197,6 +216,8 @@ def test_variants_share_their_start_and_their_pictures(moved):
         ("{a: {}}", "--checkpoint best", ["chooses the weights on 'val'"]),
         ("{a: {patience: 5}}", "", ["chooses the weights on 'val'"]),
         ("{a: {}}", "--split train", ["is trained on"]),
+        ("{a: {}, b: {data: copy}}", "", ["is trained on by 'b'"]),
+        ("{a: {}}", "--report-only --out runs", ["No run with these options"]),
         ("{a: {}}", "--split test", ["no split 'test'"]),
         ("{a: {stages: [{}, {mods: [se@p3]}]}}", "", ["Only the first stage"]),
         ("{a: {}}", "--shard 2/2 --out x", ["from 0/8"]),
@@ -207,7 +228,8 @@ def test_variants_share_their_start_and_their_pictures(moved):
 )
 def test_mistakes_are_found_before_anything_trains(variants, options, messages, trained, capsys):
     prepare(Path(), trained, f"options: {{model: tiny.yaml, imgsz: 64}}\nvariants: {variants}")
-    assert run(f"{ABLATE} {options}") == 2
+    shutil.copytree("data/val", "copy")
+    assert run(f"{ABLATE} --epochs 1 {options}") == 2
     error = capsys.readouterr().err
     assert all(each in error for each in messages) and not Path("runs").exists()
 

@@ -118,3 +118,8 @@ def test_names_stay_text_in_every_format():
     assert r"a\_b \& \textless{}c\textgreater{} 50\% & =1+1 \\" in as_latex(table, "a")
     assert r"{[}x{]}\textbar{}y z & $1.3 \pm 0.5$ \\" in as_latex(table, "a")
     assert list(as_rows(table)) == [["a_b & <c> 50%", "=1+1", "=1+1 SD"], ["[x]|y  z", 1.26, 0.5], ["*", -2, None]]
+
+
+def test_latex_has_greek_letters_and_breaks_a_long_table():
+    text = as_latex(Table("", ["\u03b1-IoU"], [[f"row {number}"] for number in range(70)]), "long")
+    assert (text.count(r"$\alpha$-{}IoU"), text.count("row "), text.count(r"\begin{table}")) == (3, 70, 3)

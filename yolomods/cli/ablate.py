@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from yolomods.cli.failures import sigterm_as_exit
 from yolomods.cli.options import options_from
 from yolomods.cli.study_output import publish
 from yolomods.cli.tables import print_table
@@ -18,10 +19,11 @@ from yolomods.cli.train import train
 from yolomods.data.discover import read_dataset
 from yolomods.errors import UserError, unknown_name
 from yolomods.hardware import set_threads
+from yolomods.studies.held_out import HeldOut, reported_split
 from yolomods.studies.preparation import Preparation, Run
-from yolomods.studies.results import Finished, gather, reported_split, require_unseen
+from yolomods.studies.results import Finished, gather
 from yolomods.studies.running import log_of, plan_slots, train_all
-from yolomods.studies.study import METRICS, Study, checked_seeds, merged, read_options, read_study
+from yolomods.studies.study import ADDITIVE, METRICS, Study, checked_seeds, merged, read_options, read_study
 from yolomods.studies.study_folder import StudyFolder
 
 log = logging.getLogger("yolomods")
@@ -39,6 +41,7 @@ def ablate(
     batch: int | None = None,
     recipe: str | None = None,
     precision: str | None = None,
+    mods: list[str] | None = None,
     set: list[str] | None = None,
     split: str | None = None,
     checkpoint: str = "last",
@@ -65,6 +68,7 @@ def ablate(
         batch: As for train.
         recipe: As for train. The built-in studies use classic.
         precision: As for train.
+        mods: Changes to every variant's network.
         set: Any other option of train, such as: lr=0.01 'augment=[rotation, noise]'.
         split: The split to report. Default: test if there is one, else val.
         checkpoint: last, or best on the validation split, if another split is reported.
@@ -89,6 +93,7 @@ def ablate(
         "recipe": recipe,
         "precision": precision,
         "plugin": plugin,
+        "mods": mods,
     }
     options = read_options(
         {**_settings(set or ()), **{key: x for key, x in typed.items() if x is not None}}, "--set", parse
@@ -96,10 +101,13 @@ def ablate(
     plan = read_study(study, parse)
     plan = replace(plan, options=merged(plan.options, options), metric=metric or plan.metric)
     plan = replace(plan, seeds=plan.seeds if seeds is None else checked_seeds(seeds))
-    plan = replace(plan, stages=[{"epochs": each} for each in stages]) if stages else plan
+    if stages:
+        if plan.stages or any(each.stages or "epochs" in each.options for each in plan.variants):
+            raise UserError("The study has stages or its variants' own epochs already. Leave out --stages.")
+        plan = replace(plan, stages=[{"epochs": each} for each in stages])
     if plan.metric not in METRICS:
         raise unknown_name("metric", plan.metric, METRICS)
-    for name in options.keys() & {name for stage in plan.stages for name in stage} - {"plugin", "augment"}:
+    for name in options.keys() & {name for stage in plan.stages for name in stage} - {*ADDITIVE}:
         raise UserError(f"The study's stages set '{name}' themselves. Change it there.")
     part, parts = _shard(shard, out)
     slots, place = plan_slots([device] if isinstance(device, str) else device, jobs, threads), StudyFolder(out)
@@ -109,17 +117,22 @@ def ablate(
 
     set_threads(slots[0].threads)
     preparation = Preparation(plan, data, place.runs, slots[0].device)
-    runs, split = preparation.runs(), reported_split(dataset, split)
-    for selection in preparation.selections():
-        place.check(selection.dataset.folders())
-    for config in (config for run in runs for config in run.stages):
-        require_unseen(dataset, split, checkpoint, config.train_split, config.val_split, bool(config.patience))
-    preparation.require_scorable(dataset, split)
+    runs, split = preparation.runs(tries=not report_only), reported_split(dataset, split)
+    first_selection = preparation.selection_of(runs[0].stages[0])
+    held_out = HeldOut(dataset, first_selection, split, checkpoint, bool(plan.options.get("skip_faulty")))
+    for name, configs in {run.variant: run.stages for run in runs}.items():
+        for config, selection in zip(configs, map(preparation.selection_of, configs), strict=True):
+            place.check(selection.dataset.folders())
+            held_out.require_unseen(f"'{name}'", config, selection, bool(config.patience))
     distinct = list({run.folder: run for run in runs}.values())
     waiting = [] if report_only else [run for run in distinct[part::parts] if not run.is_finished]
     _print_plan(plan, runs, waiting, len(slots))
+    if others := place.other_runs(runs) if not any(run.is_finished for run in runs) else 0:
+        log.warning("The %d run(s) already in %s have other options, data or files, and are not used.", others, out)
     if dry_run:
         return place.runs.parent
+    if report_only and not any(run.is_finished for run in runs):
+        raise UserError("No run with these options has finished. Give the same options as when it was trained.")
 
     folder = place.claim(plan, runs)
     runs, waiting = (
@@ -127,8 +140,9 @@ def ablate(
         for each in (runs, waiting)
     )
     try:
-        failures = train_all(waiting, slots) if waiting else {}
-    except KeyboardInterrupt:
+        with sigterm_as_exit():
+            failures = train_all(waiting, slots, preparation.is_unchanged) if waiting else {}
+    except (KeyboardInterrupt, SystemExit):
         log.warning("Stopped. Go on with the same command, and --out %s", folder)
         raise
     missing = [
@@ -150,12 +164,13 @@ def ablate(
             "device": slots[0].device,
             "skip_faulty": bool(plan.options.get("skip_faulty")),
         }
-        publish(folder, gather(plan.name, finished, pairs, dataset, **scoring), slots[0].device, pictures)
-    elif not (shard or failures):
-        raise UserError(f"No run of this study has finished in {folder}.")
+        publish(
+            folder, gather(f"The study {plan.name}", finished, pairs, dataset, **scoring), slots[0].device, pictures
+        )
     if failures:
         first = next(run for run in runs if run.folder in failures)
-        raise UserError(f"{len(failures)} run(s) failed, which the same command tries again. See {log_of(first)}.")
+        where = f"See {log_of(first)}." if log_of(first).exists() else f"The first was {failures[first.folder]}"
+        raise UserError(f"{len(failures)} run(s) failed, which the same command tries again. {where}")
     if shard:
         print("This shard is done. Once all are, the same command without --shard writes the report.")
     return folder

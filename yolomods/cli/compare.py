@@ -2,26 +2,31 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from yolomods.build import read_weights
 from yolomods.cli.failures import as_list
 from yolomods.cli.options import read_config
 from yolomods.cli.study_output import publish
 from yolomods.cli.train import train
 from yolomods.data.discover import read_dataset
+from yolomods.data.division_file import recorded_membership
 from yolomods.errors import UserError, unknown_name
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_device, set_threads
 from yolomods.plugins import load_plugins
+from yolomods.spec import graph_to_data
+from yolomods.studies.held_out import HeldOut, reported_split
 from yolomods.studies.preparation import is_finished
-from yolomods.studies.results import Finished, gather, reported_split, require_unseen
+from yolomods.studies.results import Finished, gather
 from yolomods.studies.study import METRICS
 from yolomods.training.config import CONFIG_FILE, MACHINE_OPTIONS, RunConfig
+from yolomods.training.run import data_for
 
 # Runs that differ only in these are seeds of one variant.
-INCIDENTAL = {"seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision"}
+INCIDENTAL = {"seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
 
 
 def compare(
@@ -65,10 +70,15 @@ def compare(
     dataset = read_dataset(data or first.data, first.data_format, first.label_frame)
     place.check(dataset.folders())
     split, groups = reported_split(dataset, split), dict[str, dict[int, Path]]()
+    held_out = None
     for folder, config in configs.items():
+        # Data that has moved is known only as --data.
+        config = config if Path(config.data).exists() else replace(config, data=str(data or first.data))
+        selection = data_for(config, own=recorded_membership(folder)).select()
+        held_out = held_out or HeldOut(dataset, selection, split, checkpoint, bool(first.skip_faulty))
         stopped_early = (folder / "history.csv").read_bytes().count(b"\n") - 1 < config.epochs
-        require_unseen(dataset, split, checkpoint, config.train_split, config.val_split, stopped_early)
-        settings = json.dumps({name: each for name, each in asdict(config).items() if name not in INCIDENTAL})
+        held_out.require_unseen(str(folder), config, selection, stopped_early)
+        settings = json.dumps(_settings(folder, config))
         if (other := groups.setdefault(settings, {}).setdefault(config.seed, folder)) != folder:
             raise UserError(f"{other} and {folder} have the same options and seed, so they would count one run twice.")
     names = names or _names(list(map(json.loads, groups)))
@@ -95,13 +105,30 @@ def _config_of(folder: Path) -> RunConfig:
     return RunConfig(**read_config(folder / CONFIG_FILE, train)[0])
 
 
+def _settings(folder: Path, config: RunConfig) -> dict[str, Any]:
+    """What makes a variant. The network and the data count by their content, since files get edited and moved."""
+    training = json.loads((folder / "metrics.json").read_bytes())["protocol"]["training"]
+    settings = {name: each for name, each in asdict(config).items() if name not in INCIDENTAL}
+    settings |= {"data": training.get("data_digest", config.data), "batch": config.batch * training["devices"]}
+    settings["model"] = config.model and Path(config.model).name
+    return settings | {"network": graph_to_data(read_weights(folder / "last.safetensors").graph)}
+
+
 def _names(variants: list[dict[str, Any]]) -> list[str]:
     def text(name: str, value: Any) -> str:
-        value = " ".join(value) if isinstance(value, list) else value
-        return str(value) if name in ("model", "mods") else f"{name}={value}"
+        parts = (
+            Path(x).name if name in ("data", "weights", "pretrained", "plugin") else x
+            for x in map(str, as_list_of(value))
+        )
+        return " ".join(parts) if name in ("model", "mods") else f"{name}={' '.join(parts)}"
 
-    differing = [name for name in variants[0] if any(each[name] != variants[0][name] for each in variants)]
-    return [
-        ", ".join(text(name, each[name]) for name in differing if each[name] is not None) or "baseline"
-        for each in variants
+    def as_list_of(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    differing = [
+        name for name in variants[0] if name != "network" and any(x[name] != variants[0][name] for x in variants)
     ]
+    names = [
+        ", ".join(text(name, x[name]) for name in differing if x[name] is not None) or "baseline" for x in variants
+    ]
+    return [f"{name} ({number})" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]

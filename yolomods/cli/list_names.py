@@ -11,6 +11,7 @@ from yolomods.cli.tables import print_table
 from yolomods.data.augmentation import register_builtin_augmentations
 from yolomods.errors import UserError, listed, unknown_name
 from yolomods.model import Detector
+from yolomods.networks.comparison import NOTES
 from yolomods.networks.mods import MODS
 from yolomods.networks.node_layers import INNER_PLACES
 from yolomods.networks.presets import PRESETS
@@ -70,7 +71,10 @@ def list_names(
         print("\n".join(names := timm.list_models()))
         return names
     if what == "models":
-        rows = [[name, " ".join(filter(None, (each.backbone, *each.mods)))] for name, each in PRESETS.items()]
+        rows = [
+            [name, " ".join(filter(None, (NOTES.get(name), each.backbone, *each.mods)))]
+            for name, each in PRESETS.items()
+        ]
         print_table("models", ["Name", "Backbone and mods"], rows)
         return list(PRESETS)
     if what is not None:

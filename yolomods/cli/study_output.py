@@ -15,5 +15,6 @@ def publish(folder: Path, findings: Findings, device: torch.device, with_picture
     tables = write_study_report(folder, findings, measure_costs(findings, device), with_pictures)
     for name in ("results", "differences") if findings.comparisons else ("results",):
         rows = [[as_text(cell) for cell in row] for row in tables[name].rows]
-        print_table(tables[name].caption.partition(". ")[0], tables[name].headings, rows)
+        print_table(name.title(), tables[name].headings, rows)
+        print(tables[name].caption, end="\n\n")
     print(*findings.missing, summary_of(findings), f"The report is {folder / REPORT_FILE}.", sep="\n")

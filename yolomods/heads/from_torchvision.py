@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from yolomods.boxes import PAD_VALUE
 from yolomods.errors import UserError
 from yolomods.heads.assigner import Targets
 from yolomods.heads.loss import Losses
+from yolomods.layers.folding import can_fold, fold_norm
 from yolomods.precision import at_least_float32, no_autocast
 
 MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -97,6 +99,8 @@ class TorchvisionHead(nn.Module):
 class SSD(TorchvisionHead):
     """torchvision's ssd300_vgg16. Whatever their size, pictures are padded to a square and resized to 300 px."""
 
+    class_layers = ("network.head.classification_head.",)
+
     def __init__(self, in_channels: Sequence[int], strides: Sequence[int], num_classes: int) -> None:
         limits = {
             "score_thresh": LEAST_SCORE,
@@ -108,6 +112,9 @@ class SSD(TorchvisionHead):
 
     def output_layers(self) -> list[nn.Module]:
         return [self.network.head]
+
+    def set_least_score(self, score: float) -> None:
+        self.network.score_thresh = score
 
     def _fitted(self, images: Tensor) -> tuple[Tensor, float, tuple[int, int]]:
         side = max(images.shape[2:])
@@ -139,6 +146,8 @@ class SSD(TorchvisionHead):
 class FasterRCNN(TorchvisionHead):
     """torchvision's fasterrcnn_resnet50_fpn, on pictures at the size at which they come."""
 
+    class_layers = ("network.roi_heads.box_predictor.",)
+
     def __init__(self, in_channels: Sequence[int], strides: Sequence[int], num_classes: int) -> None:
         limits = {"box_score_thresh": LEAST_SCORE, "box_detections_per_img": MOST_DETECTIONS}
         network = detection.fasterrcnn_resnet50_fpn(
@@ -151,6 +160,17 @@ class FasterRCNN(TorchvisionHead):
 
     def output_layers(self) -> list[nn.Module]:
         return [self.network.rpn.head.cls_logits, self.network.rpn.head.bbox_pred]
+
+    def set_least_score(self, score: float) -> None:
+        self.network.roi_heads.score_thresh = score
+
+    def fold(self) -> None:
+        """In a ResNet, each batch norm is the child after its convolution."""
+        for parent in list(self.network.backbone.body.modules()):
+            for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
+                if can_fold(conv, norm):
+                    fold_norm(conv, norm)
+                    parent.add_module(name, nn.Identity())
 
     def _fitted(self, images: Tensor) -> tuple[Tensor, float, tuple[int, int]]:
         down, across = (-each % RCNN_STRIDE for each in images.shape[2:])

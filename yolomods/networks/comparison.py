@@ -85,3 +85,10 @@ COMPARISON_MODELS = {
     "ssd": (node("head", "torchvision/ssd", IMAGE),),
     "faster-rcnn": (node("head", "torchvision/faster-rcnn", IMAGE),),
 }
+NOTES = {
+    "yolov5n": "With YOLOv8's anchor-free head",
+    "yolov7-tiny": "With YOLOv8's head and loss in the place of its own",
+    "yolov10n": "Dual assignment, and no suppression",
+    "ssd": "torchvision's ssd300_vgg16",
+    "faster-rcnn": "torchvision's fasterrcnn_resnet50_fpn",
+}

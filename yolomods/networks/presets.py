@@ -25,6 +25,8 @@ class Preset(NamedTuple):
         return Preset(self.base, tuple(extend_mods(self.mods, mods)), backbone or self.backbone, self.mods)
 
     def compose(self) -> Composition:
+        if (self.mods or self.backbone) and self.base[-1].layer.startswith("torchvision/"):
+            raise UserError("torchvision's detectors are one node each, and take no mods and no other backbone.")
         try:
             return Composition(*self)
         except UserError as error:

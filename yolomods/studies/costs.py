@@ -21,6 +21,8 @@ QUIET_SPREAD = 1.25
 
 
 class Cost(NamedTuple):
+    network: str
+    imgsz: int
     parameters: int
     gflops: float
     milliseconds: float
@@ -28,18 +30,24 @@ class Cost(NamedTuple):
 
 class Costs(NamedTuple):
     by_variant: Mapping[str, Cost]
+    caption: str
     method: str
 
 
 def measure_costs(findings: Findings, device: torch.device) -> Costs:
     """The variants take turns, so that a disturbance meets all alike."""
-    counts, models, images = {}, {}, {}
+    counts, models, images, timed_as, alike = {}, {}, {}, {}, dict[str, str]()
     for name in findings.results:
         model = load_model(findings.first(name).weights).to(device)
         imgsz = model.size_or_default(None)
-        counts[name] = sum(each.numel() for each in model.parameters()), sum(count_flops(model, imgsz).values()) / 1e9
-        models[name] = model.fused().to_channels_last()
-        images[name] = as_batch([padded(*read_resized(findings.pictures.path(0), imgsz), imgsz, imgsz)]).to(device)
+        parameters, flops = sum(each.numel() for each in model.parameters()), sum(count_flops(model, imgsz).values())
+        counts[name] = model.title, imgsz, parameters, flops / 1e9
+        # Variants with one network get one time, so that noise does not tell them apart.
+        timed_as[name] = alike.setdefault(repr((model.graph, imgsz)), name)
+        if timed_as[name] == name:
+            models[name] = model.fused().to_channels_last()
+            getattr(models[name].head, "set_least_score", float)(CONF)
+            images[name] = as_batch([padded(*read_resized(findings.pictures.path(0), imgsz), imgsz, imgsz)]).to(device)
     times: dict[str, list[float]] = {name: [] for name in models}
     began, worked = time.perf_counter(), time.process_time()
     for _ in progress(range(WARM_UP_ROUNDS + ROUNDS), "Timing", "round"):
@@ -51,12 +59,14 @@ def measure_costs(findings: Findings, device: torch.device) -> Costs:
     has_waited = device.type == "cpu" and time.perf_counter() - began > QUIET_SPREAD * (time.process_time() - worked)
     usual = {name: median(each[WARM_UP_ROUNDS:]) for name, each in times.items()}
     is_busy = has_waited or median(usual[name] / min(each) for name, each in times.items()) > QUIET_SPREAD
-    where = hardware_name(device) + f" with {torch.get_num_threads()} thread(s)" * (device.type == "cpu")
+    threads = torch.get_num_threads()
+    where = hardware_name(device) + (f" with {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "")
+    sizes = " or ".join(str(each) for each in sorted({each[1] for each in counts.values()}))
+    caption = f"GFLOPs and FPS are at {sizes} px, and FPS on {where}."
+    caption += " The machine was busy, so the FPS cannot be trusted." * is_busy
     method = (
-        "Parameters and GFLOPs are those of the network as trained, at its own size; GFLOPs are twice the "
-        "multiply-adds of every convolution and matrix product. FPS is for the folded network with decoding and "
-        f"suppression, one picture or tile at a time in float32, as the median of {ROUNDS} passes on {where}."
+        "Parameters and GFLOPs are those of the network as trained; GFLOPs are twice the multiply-adds of every "
+        "convolution and matrix product. FPS is for the folded network with decoding and suppression, one picture or "
+        f"tile at a time in float32, as the median of {ROUNDS} passes. {caption}"
     )
-    if is_busy:
-        method += " The machine was busy, so the FPS are too low: run the command again when it is quiet."
-    return Costs({name: Cost(*counts[name], usual[name]) for name in models}, method)
+    return Costs({name: Cost(*each, usual[timed_as[name]]) for name, each in counts.items()}, caption, method)

@@ -2,13 +2,23 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from yolomods.data.text import printable
 
 PLUS_MINUS = r"\pm"
+# A float cannot break over pages.
+ROWS_A_PAGE = 32
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
+CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
 LATEX = {
+    **{
+        unicodedata.lookup(f"GREEK {case} LETTER {name.upper().replace('LAMBDA', 'LAMDA')}"): f"$\\{name}$"
+        for case, names in (("SMALL", GREEK), ("CAPITAL", CAPITALS))
+        for name in names.split()
+    },
     **{each: f"\\{each}" for each in "&%$#_{}"},
     **{each: f"{{{each}}}" for each in "[]*"},
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}",
@@ -74,6 +84,10 @@ def latex_text(text: str) -> str:
 
 def as_latex(table: Table, label: str) -> str:
     """Needs the packages booktabs and graphicx, and T1 fonts."""
+    if len(table.rows) > ROWS_A_PAGE:
+        starts = range(0, len(table.rows), ROWS_A_PAGE)
+        parts = (table._replace(rows=table.rows[start : start + ROWS_A_PAGE]) for start in starts)
+        return "\\clearpage\n".join(as_latex(part, f"{label}-{number}") for number, part in enumerate(parts, 1))
 
     def cell_text(cell: Cell) -> str:
         return as_text(cell, latex_text) if isinstance(cell, str) else f"${as_text(cell, plus_minus=PLUS_MINUS)}$"

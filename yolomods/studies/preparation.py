@@ -1,8 +1,10 @@
 """Turns variants into runs. Each is tried first, and has a folder that is named after all that decides its result."""
 
+import gc
 import hashlib
 import json
 import re
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,9 +14,8 @@ from typing import Any
 import torch
 
 from yolomods.data.augmentation import build_augmentations
-from yolomods.data.dataset import Dataset
 from yolomods.data.samples import TrainingSamples, collate
-from yolomods.data.selection import Selection, select_for_scoring, undivided_splits
+from yolomods.data.selection import Selection
 from yolomods.errors import SeveralErrors, UserError
 from yolomods.hardware import autocast, parse_precision
 from yolomods.model import Detector
@@ -85,14 +86,20 @@ class Preparation:
         self._selections: dict[tuple[Any, ...], Selection] = {}
         self._folders: dict[str, Path] = {}
 
-    def runs(self) -> list[Run]:
+    def runs(self, tries: bool = True) -> list[Run]:
         """Seed by seed, so that a study that is cut short has compared all of its variants."""
         runs, mistakes = [], []
-        for variant in progress(self.study.variants, "Trying the variants", "variant"):
+        # Those without plug-ins first, while nothing is registered that their own processes would lack.
+        variants = sorted(self.study.variants, key=lambda each: len(self.study.stages_of(each)[0].get("plugin", ())))
+        for variant in progress(variants, "Trying the variants", "variant"):
             try:
-                runs += self._runs_of(variant)
-            except UserError as error:
+                runs += self._runs_of(variant, tries)
+            except (UserError, torch.OutOfMemoryError) as error:
                 mistakes.append((variant.name, " ".join(str(error).split())))
+        if self.device.type == "cuda":
+            # The runs need the whole GPU.
+            gc.collect()
+            torch.cuda.empty_cache()
         if len({message for _, message in mistakes}) == 1 and not runs:
             raise UserError(mistakes[0][1])
         if mistakes:
@@ -101,20 +108,21 @@ class Preparation:
         turns = {each.name: list(each.seeds or self.study.seeds) for each in self.study.variants}
         return sorted(runs, key=lambda run: turns[run.variant].index(run.seed))
 
-    def require_scorable(self, dataset: Dataset, split: str) -> None:
-        """Now, and not after days of training."""
-        if not dataset.has(split) and undivided_splits(dataset):
-            dataset = self.selections()[0].dataset
-        pictures = select_for_scoring(dataset, split, bool(self.study.options.get("skip_faulty"))).split(split)
-        if pictures.objects.ignored.all():
-            raise UserError(f"The split '{split}' has no labelled boxes to score against.")
+    def selection_of(self, config: RunConfig) -> Selection:
+        return self._data(config).select()
 
-    def selections(self) -> list[Selection]:
-        return list(self._selections.values())
+    def is_unchanged(self, run: Run) -> bool:
+        """Whether the data and the files are still those that the run's folder is named after."""
+        try:
+            return run.folder.parent.name.endswith(
+                _digest(run.stages, [data_for(each).select() for each in run.stages])
+            )
+        except UserError:
+            return False
 
-    def _runs_of(self, variant: Variant) -> list[Run]:
+    def _runs_of(self, variant: Variant, tries: bool) -> list[Run]:
         written = self.study.stages_of(variant)
-        if any(each.get(name) != written[0].get(name) for each in written for name in START_OPTIONS if name in each):
+        if any(name in stage for stage in (variant.stages or self.study.stages)[1:] for name in START_OPTIONS):
             raise UserError(
                 f"Only the first stage can set {', '.join(START_OPTIONS)}. The others go on from its weights."
             )
@@ -131,7 +139,7 @@ class Preparation:
             Run(variant.name, seed, folder / f"seed-{seed}", [replace(each, seed=seed) for each in stages])
             for seed in variant.seeds or self.study.seeds
         ]
-        if all(run.is_finished for run in runs):
+        if not tries or all(run.is_finished for run in runs):
             return runs
         model = model_for(stages[0], modules[0]).to(self.device).to_channels_last()
         seconds = sum(self._try(model, *each) for each in zip(stages, modules, strict=True))
@@ -180,12 +188,12 @@ class Preparation:
 def _digest(stages: Sequence[RunConfig], selections: Sequence[Selection]) -> str:
     """Of the options that are not defaults, with files and data by their content. Not of the seed, nor the machine."""
     usual, described = asdict(RunConfig("")), []
-    ignored = {"data", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
+    ignored = {"data", "seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
     for config, selection in zip(stages, selections, strict=True):
         # The recipe is named even as the default, which a later release may change.
         options = {name: each for name, each in asdict(config).items() if each != usual[name] or name == "recipe"}
         options = {
-            name: _content(each) if name in FILE_OPTIONS else each
+            name: _content(each, name) if name in FILE_OPTIONS else each
             for name, each in options.items()
             if name not in ignored
         }
@@ -193,9 +201,11 @@ def _digest(stages: Sequence[RunConfig], selections: Sequence[Selection]) -> str
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def _content(value: Any) -> Any:
+def _content(value: Any, option: str) -> Any:
     if isinstance(value, list):
-        return list(map(_content, value))
+        return [_content(each, option) for each in value]
+    if option == "plugin" and value in sys.modules:
+        value = getattr(sys.modules[value], "__file__", None) or value
     if isinstance(value, str) and Path(value).is_absolute() and Path(value).is_file():
         with Path(value).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

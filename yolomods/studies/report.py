@@ -54,7 +54,7 @@ def write_study_report(folder: Path, findings: Findings, costs: Costs, with_pict
         sections["Differences"] = as_html(tables["differences"]) + figures["differences"]
     sections |= {
         "Classes": as_html(tables["classes"]),
-        "Accuracy against latency": figures["latency"],
+        "Accuracy against latency": figures["latency"] + _note(costs.caption),
         "Training": figures["curves"] + _note("Each line is the mean over the seeds, and its band their range."),
     }
     if findings.comparisons and with_pictures:
@@ -64,7 +64,11 @@ def write_study_report(folder: Path, findings: Findings, costs: Costs, with_pict
             f"The largest difference is between {ours} and {theirs}. These pictures are the extremes, and not typical."
         )
         sections["Where two variants disagree most"] = _note(note) + _image(folder / "figures" / SHEET_FILE)
-    sections |= {"Protocol": f"<p>{_text(protocol)}</p>", "Every run": as_html(tables["seeds"])}
+    sections |= {
+        "Protocol": f"<p>{_text(protocol)}</p>",
+        "Variants": as_html(tables["variants"]),
+        "Every run": as_html(tables["seeds"]),
+    }
     write_atomically(folder / REPORT_FILE, _page(findings, sections).encode())
     return tables
 

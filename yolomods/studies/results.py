@@ -18,10 +18,10 @@ from yolomods.boxes import Detections
 from yolomods.build import load_model
 from yolomods.data.dataset import Dataset, Split
 from yolomods.data.fingerprint import fingerprint_of
-from yolomods.data.selection import select_for_scoring, undivided_splits
+from yolomods.data.selection import select_for_scoring
 from yolomods.data.survey import survey
 from yolomods.data.trained_division import divided_as_trained
-from yolomods.errors import UserError, unknown_name
+from yolomods.errors import UserError
 from yolomods.evaluation.coco import score_and_match
 from yolomods.evaluation.evaluate import detect_in_split
 from yolomods.evaluation.scores import Scores
@@ -30,8 +30,6 @@ from yolomods.progress import progress
 from yolomods.studies.resampling import draw_pictures, resampled_map
 from yolomods.studies.statistics import Difference, Measured, difference
 from yolomods.version import __version__
-
-CHECKPOINTS = ("last", "best")
 
 
 class Finished(NamedTuple):
@@ -84,34 +82,6 @@ class Findings:
         return next(iter(self.results[variant].values()))
 
 
-def reported_split(dataset: Dataset, named: str | None) -> str:
-    """By default the test split, if there is one with labels or training will make one."""
-    has_test = "test" in dataset.splits and "test" not in dataset.missing and len(dataset.splits["test"].objects.labels)
-    return dataset.resolve(named or ("test" if has_test or undivided_splits(dataset) else "val"))
-
-
-def require_unseen(
-    dataset: Dataset, split: str, checkpoint: str, train_split: str, val_split: str, stops_early: bool
-) -> None:
-    """Refuse a split that had a part in training, or in choosing the weights."""
-    if checkpoint not in CHECKPOINTS:
-        raise unknown_name("checkpoint", checkpoint, CHECKPOINTS)
-
-    def overlaps(other: str) -> bool:
-        if (key := dataset.resolve(other)) == split or "all" in (key, split):
-            return True
-        both = [dataset.splits[each].pictures.files for each in (key, split) if each in dataset.splits]
-        return len(both) == 2 and bool(np.isin(both[0], both[1]).all())
-
-    if overlaps(train_split):
-        raise UserError(f"The split '{split}' is trained on, so it cannot be reported. Name another with --split.")
-    if (checkpoint == "best" or stops_early) and overlaps(val_split):
-        how = "--checkpoint best" if checkpoint == "best" else "Stopping early (patience)"
-        raise UserError(
-            f"{how} chooses the weights on '{split}', which is also reported. Leave it out, or report another --split."
-        )
-
-
 def gather(
     title: str,
     runs: Sequence[Finished],
@@ -144,8 +114,9 @@ def gather(
         results.setdefault(run.variant, {})[run.seed] = result
     # A comparison that failed runs have made impossible still counts, so that the others' intervals do not change.
     measures = {name: {seed: each.measured for seed, each in own.items()} for name, own in results.items()}
+    by_class = [int(np.count_nonzero(each.labels)) for each in matches]
     comparisons = [
-        Comparison(ours, theirs, difference(measures[ours], measures[theirs], len(pictures), len(pairs)))
+        Comparison(ours, theirs, difference(measures[ours], measures[theirs], len(pictures), len(pairs), by_class))
         for ours, theirs in pairs
         if ours in results and theirs in results
     ]

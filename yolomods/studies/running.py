@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from yolomods.errors import require_at_least
 from yolomods.hardware import default_workers, parse_devices, usable_cores
 from yolomods.studies.preparation import Run, is_finished
 
+CHANGED = "not started, because its data or one of its files changed during the study."
 LOOK_SECONDS = 0.25
 # Each holds its own copy of the pictures.
 MOST_CPU_JOBS = 4
@@ -39,7 +40,9 @@ def plan_slots(device: Sequence[str] | None, jobs: int | None, threads: int | No
         devices = parse_devices(list(map(str, range(torch.cuda.device_count()))))
     if jobs is None:
         jobs = max(min(cores // (threads or 1), MOST_CPU_JOBS), 1) if devices[0].type == "cpu" else len(devices)
-    share = Slot(devices[0], threads or max(cores // jobs, 1), default_workers(devices[0], jobs))
+    share = Slot(
+        devices[0], threads or max(min(cores // jobs, torch.get_num_threads()), 1), default_workers(devices[0], jobs)
+    )
     return [share._replace(device=devices[index % len(devices)]) for index in range(jobs)]
 
 
@@ -49,7 +52,7 @@ class _Job:
     process: subprocess.Popen[bytes]
 
 
-def train_all(runs: Sequence[Run], slots: Sequence[Slot]) -> dict[Path, str]:
+def train_all(runs: Sequence[Run], slots: Sequence[Slot], is_unchanged: Callable[[Run], bool]) -> dict[Path, str]:
     """Returns why each run that failed did so, by its folder."""
     waiting, jobs, failures = list(runs), dict[int, _Job](), {}
     total, done = sum(run.epochs for run in runs), {run.folder: run.epochs_done() for run in runs}
@@ -60,7 +63,10 @@ def train_all(runs: Sequence[Run], slots: Sequence[Slot]) -> dict[Path, str]:
         try:
             while waiting or jobs:
                 for index in (each for each in range(len(slots)) if each not in jobs and waiting):
-                    jobs[index] = _start(waiting.pop(0), slots[index])
+                    if is_unchanged(run := waiting.pop(0)):
+                        jobs[index] = _start(run, slots[index])
+                    else:
+                        failures[run.folder], done[run.folder] = CHANGED, run.epochs
                 time.sleep(LOOK_SECONDS)
                 for index, job in list(jobs.items()):
                     run, status = job.run, job.process.poll()

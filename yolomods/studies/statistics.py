@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from yolomods.studies.resampling import Floats
 
 ERROR_RATE = 0.05
 MOST_SEEDS = 1000
+# Resampling understates the spread of a class in fewer pictures. One more of them may turn its whole AP.
+RARE = 100
 BETTER, WORSE, CANNOT_TELL, NO_CLAIM = "better", "worse", "cannot tell", "no claim is possible"
 
 
@@ -40,7 +42,11 @@ class Difference(NamedTuple):
 
 
 def difference(
-    ours: Mapping[int, Measured], theirs: Mapping[int, Measured], pictures: int, comparisons: int
+    ours: Mapping[int, Measured],
+    theirs: Mapping[int, Measured],
+    pictures: int,
+    comparisons: int,
+    pictures_by_class: Sequence[int] = (),
 ) -> Difference:
     """Of two variants' runs, by seed. All `comparisons` intervals hold together, 95 times in 100 (Bonferroni).
 
@@ -61,15 +67,16 @@ def difference(
         return float(variance * _quantile(comparisons, freedom) ** 2)
 
     by_seed, by_picture = [each[:, 0].var(ddof=1) for each in groups], means[1:].var(ddof=1)
+    unseen = sum(max(count**-2 - RARE**-2, 0) for count in pictures_by_class) / max(len(pictures_by_class), 1) ** 2
     of_seeds = sum(squared_margin(var / len(each), len(each) - 1) for var, each in zip(by_seed, groups, strict=True))
-    margin = math.sqrt(of_seeds + squared_margin(by_picture, pictures - 1))
+    margin = math.sqrt(of_seeds + squared_margin(by_picture + unseen, pictures - 1))
 
     # A part of the pictures' variance is each run's own luck with them, which more seeds average out.
     luck = [(each[:, 1:] - each[:, 1:].mean(1, keepdims=True)).var(0, ddof=1).mean() for each in groups]
     lasting = max(by_picture - sum(var / len(each) for var, each in zip(luck, groups, strict=True)), 0)
 
     def settles(count: int) -> bool:
-        of_pictures = squared_margin(lasting + sum(luck) / count, pictures - 1)
+        of_pictures = squared_margin(lasting + unseen + sum(luck) / count, pictures - 1)
         return bool(squared_margin(sum(by_seed) / count, count - 1) + of_pictures < means[0] ** 2)
 
     needed = bisect_left(range(MOST_SEEDS), True, lo=seeds + 1, key=settles)

@@ -124,7 +124,9 @@ def _listed(name: str, settings: dict[str, Any], first: Sequence[Variant], parse
     seeds = checked_seeds(settings.pop("seeds")) if "seeds" in settings else []
     stages = _stages(settings, parse)
     options = read_options(settings, f"the variant '{name}'", parse)
-    return Variant(name, options, list(map(str, against if isinstance(against, list) else [against])), seeds, stages)
+    return Variant(
+        name, options, list(dict.fromkeys(map(str, against if isinstance(against, list) else [against]))), seeds, stages
+    )
 
 
 def _stages(written: dict[str, Any], parse: Parse) -> list[Options]:

@@ -33,6 +33,11 @@ class StudyFolder:
             require_known_version(version, STUDY_VERSION, out / STUDY_FILE)
         self._place.check_outside(inputs)
 
+    def other_runs(self, runs: Sequence[Run]) -> int:
+        """How many there are of other variants or settings."""
+        own = {run.folder.parent for run in runs}
+        return sum(each.is_dir() and each.parent not in own for each in self.runs.glob("*/seed-*"))
+
     def claim(self, study: Study, runs: Sequence[Run]) -> Path:
         """Also records which folders the study, as it now stands, is made of."""
         folder = self._place.out or self._place.claim()

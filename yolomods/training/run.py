@@ -1,5 +1,6 @@
 """A whole training run, from its options to its folder of results."""
 
+import hashlib
 import logging
 import sys
 from contextlib import closing
@@ -116,6 +117,8 @@ def run_training(
             if config.pretrained
             else "scratch",
             "release": __version__,
+            "epochs_run": len(record.history),
+            "data_digest": hashlib.sha256(ascii(data.select().fingerprint).encode()).hexdigest()[:10],
             "devices": trainer.world_size,
         }
         training |= {name: getattr(config, name) for name in VARIANT_OPTIONS if getattr(config, name)}

@@ -59,6 +59,16 @@ def align_levels(old: Mapping[str, Tensor], source: StoredModel, network: Networ
     return aligned
 
 
+def adapt_head(
+    head: nn.Module, old: Mapping[str, Tensor], rows: Mapping[int, int], num_classes: int
+) -> dict[str, Tensor]:
+    """A second set of towers starts like the first. A head's `class_layers` suit only the very same classes."""
+    state = head.state_dict()
+    twins = {f"many_{key}": each for key, each in old.items() if f"many_{key}" in state}
+    unfit = () if all(rows.get(row) == row for row in range(num_classes)) else getattr(head, "class_layers", ())
+    return {key: each for key, each in {**twins, **old}.items() if not key.startswith(unfit)}
+
+
 def class_tensors(head: nn.Module) -> list[str]:
     """The keys whose rows are classes, if the head names them."""
     return list(getattr(head, "class_tensors", list)())
@@ -84,10 +94,12 @@ def fit_class_tensors(head: nn.Module, old: Mapping[str, Tensor], rows: Mapping[
 def _tower_fits(key: str, state: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> bool:
     """A class's row means something only on top of its own tower, which must read as many channels, and be no wider."""
     match = TOWER_KEY.fullmatch(key)
-    first = f"{match[1]}.{match[2]}.0.conv.weight" if match else ""
-    if first not in state or first not in old:
+    plain, light = (f"{match[1]}.{match[2]}.0.{inner}conv.weight" if match else "" for inner in ("", "1."))
+    if light in state or light in old:
+        return light in state and light in old and state[light].shape == old[light].shape
+    if plain not in state or plain not in old:
         return True
-    return old[first].shape[1:] == state[first].shape[1:] and len(old[first]) <= len(state[first])
+    return old[plain].shape[1:] == state[plain].shape[1:] and len(old[plain]) <= len(state[plain])
 
 
 def _embed(new: Tensor, old: Tensor) -> int:

@@ -11,7 +11,7 @@ from yolomods.errors import listed
 from yolomods.networks.network import Network
 from yolomods.spec import names
 from yolomods.weights.file import StoredModel
-from yolomods.weights.head_transfer import align_levels, class_rows, class_tensors, fit_class_tensors
+from yolomods.weights.head_transfer import adapt_head, align_levels, class_rows, class_tensors, fit_class_tensors
 
 Tensors = Mapping[str, Tensor]
 
@@ -82,7 +82,7 @@ def transfer_weights(
             continue
         old = stored.get(counterparts.get(name, ""), {})
         if layer is network.head:
-            old = align_levels(old, source, network)
+            old = adapt_head(layer, align_levels(old, source, network), rows, network.num_classes)
             copied = fit_class_tensors(layer, old, rows)
             kept_rows = any(copied.get(key) for key in class_tensors(layer))
         else:

@@ -1,0 +1,62 @@
+"""The reported pictures, which must have had no part in training or in choosing the weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yolomods.data.dataset import Dataset
+from yolomods.data.selection import Selection, select_for_scoring, undivided_splits
+from yolomods.data.survey import survey
+from yolomods.errors import UserError, unknown_name
+from yolomods.training.config import RunConfig
+
+CHECKPOINTS = ("last", "best")
+# A few pictures that two splits share do not decide which epoch is best.
+MOST_SHARED_WITH_VAL = 0.05
+
+
+def reported_split(dataset: Dataset, named: str | None) -> str:
+    """By default the test split, if there is one with labels or training will make one."""
+    if "test" in dataset.splits:
+        has_test = "test" not in dataset.missing and len(dataset.splits["test"].objects.labels) > 0
+    else:
+        has_test = bool(undivided_splits(dataset))
+    return dataset.resolve(named or ("test" if has_test else "val"))
+
+
+class HeldOut:
+    """By content, so that no other name or path hides a picture. Unsplit data is taken as `first` divides it."""
+
+    def __init__(self, dataset: Dataset, first: Selection, split: str, checkpoint: str, skip_faulty: bool) -> None:
+        if checkpoint not in CHECKPOINTS:
+            raise unknown_name("checkpoint", checkpoint, CHECKPOINTS)
+        dataset = first.dataset if not dataset.has(split) and undivided_splits(dataset) else dataset
+        dataset = select_for_scoring(dataset, split, skip_faulty)
+        if dataset.split(split).objects.ignored.all():
+            raise UserError(f"The split '{split}' has no labelled boxes to score against.")
+        self.split, self.checkpoint, self._digests = split, checkpoint, _digests(dataset, split)
+        self._counts: dict[tuple[str, str], int] = {}
+
+    def require_unseen(self, who: str, config: RunConfig, selection: Selection, stops_early: bool) -> None:
+        if count := self._shared(selection, "training", config.train_split):
+            raise UserError(
+                f"The split '{self.split}' is trained on by {who}, with {count:,} of its {len(self._digests):,} "
+                "pictures, so it cannot be reported. Name another with --split."
+            )
+        chooses = self.checkpoint == "best" or stops_early
+        if chooses and self._shared(selection, "validation", config.val_split) > MOST_SHARED_WITH_VAL * len(
+            self._digests
+        ):
+            how = "--checkpoint best" if self.checkpoint == "best" else f"Stopping early (patience), as {who} does,"
+            raise UserError(
+                f"{how} chooses the weights on '{self.split}', which is also reported. "
+                "Leave it out, or report another --split."
+            )
+
+    def _shared(self, selection: Selection, use: str, name: str) -> int:
+        if (key := (use, selection.fingerprint[use]["pixels"])) not in self._counts:
+            self._counts[key] = int(np.isin(self._digests, _digests(selection.dataset, name)).sum())
+        return self._counts[key]
+
+
+def _digests(dataset: Dataset, name: str) -> NDArray[np.int64]:
+    return survey(dataset, [name]).digests_of(dataset.split(name))
