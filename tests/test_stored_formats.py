@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from written import names, read_sound
 
 from yolomods import UserError, load_model
+from yolomods.cli.ablate import ablate
 from yolomods.cli.train import train
 from yolomods.export import load_onnx
 from yolomods.tiling import Tiling
@@ -66,6 +67,12 @@ def test_onnx_version_1():
     assert (exported.class_names, exported.imgsz, exported.tiling) == (model.class_names, model.imgsz, model.tiling)
     images = torch.linspace(0, 900, 3 * 64 * 96).sin().abs().view(1, 3, 64, 96)
     torch.testing.assert_close(exported.decode(images), model.decode(model(images)), rtol=1e-4, atol=1e-4)
+
+
+def test_study_version_1_is_reported_without_training_again():
+    shutil.copytree(FIXTURES / "study-1", ".", dirs_exist_ok=True)
+    ablate("study.yaml", "data", out="out", report_only=True, threads=torch.get_num_threads())
+    assert Path("out/tables/seeds.csv").read_text().splitlines()[1].startswith("plain,0,")
 
 
 def test_a_run_of_version_1_goes_on_with_all_of_its_pictures(shapes):
