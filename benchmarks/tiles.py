@@ -1,10 +1,11 @@
 """Scores and counts of trained weights, and the memory of `predict`: `python benchmarks/tiles.py DATA WEIGHTS...`.
 
-Counts are `predict`'s on the validation pictures, at the confidence with the best F1 on the training pictures.
+Counts are `predict`'s on the validation pictures, at its default confidence and at that of the best F1 on 40
+training pictures: a picture's mean error, and the error of the total.
 Memory is measured with the last weights, on Linux.
 """
 
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,26 +23,27 @@ from yolomods.data.discover import read_dataset
 from yolomods.evaluation.evaluate import evaluate
 from yolomods.export.samples import thinned
 from yolomods.field.video import VideoWriter
+from yolomods.inference.predictor import CONF
 
 MOST_DETECTIONS = 500
+# The peak that a parent is told of would count its own memory too.
+MEASURED = "from yolomods.cli.main import main; assert not main(); print(open('/proc/self/status').read())"
 
 
 def scores_and_counts(weights: str, dataset: Dataset) -> str:
     model, split = load_model(weights), dataset.split("val")
     scores = evaluate(model, dataset, max_det=MOST_DETECTIONS).scores
-    conf = evaluate(model, thinned(dataset, "train", 40, None), "train").scores.confidence
-    found = model.predict(map(split.path, range(len(split))), conf=conf)
+    best = evaluate(model, thinned(dataset, "train", 40, None), "train").scores.confidence
+    found = model.predict(map(split.path, range(len(split))), conf=min(CONF, best))
     truth = np.array([len(split.truth(index).wanted()[1]) for index in range(len(split))])
-    errors = np.array([len(each["labels"]) for each in found]) - truth
-    counts = f"{np.abs(errors).mean():.1f} of {truth.mean():.1f} | {errors.sum() / truth.sum():+.1%}"
-    return f"| {weights} | {scores.map:.3f} | {scores.map50:.3f} | {conf:.2f} | {counts} |"
+    errors = (np.array([int((each["scores"] > conf).sum()) for each in found]) - truth for conf in (CONF, best))
+    counts = " | ".join(f"{np.abs(each).mean():.1f}, {each.sum() / truth.sum():+.0%}" for each in errors)
+    return f"| {weights} | {scores.map:.3f} | {scores.map50:.3f} | {counts} at {best:.2f} |"
 
 
 def peak_megabytes(*options: object) -> int:
-    process = subprocess.Popen([sys.executable, "-m", "yolomods", "predict", *map(str, options)])
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss * 1024 // 10**6
+    status = subprocess.check_output([sys.executable, "-c", MEASURED, "predict", *map(str, options)], text=True)
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 // 10**6
 
 
 def memory(weights: str, dataset: Dataset, folder: Path) -> list[str]:
@@ -68,11 +70,10 @@ def memory(weights: str, dataset: Dataset, folder: Path) -> list[str]:
 
 def main(data: str, *all_weights: str) -> None:
     dataset = read_dataset(data)
-    # First, because a child's peak counts what its parent held.
     with tempfile.TemporaryDirectory() as folder:
         peaks = memory(all_weights[-1], dataset, Path(folder))
-    heading = "| Weights | mAP50-95 | mAP50 | Confidence | Mean error of a picture's count | Error of the total |"
-    print(heading, "|---" * 6 + "|", *(scores_and_counts(each, dataset) for each in all_weights), "", *peaks, sep="\n")
+    heading = "| Weights | mAP50-95 | mAP50 | Counts at 0.25 | At the best F1 |"
+    print(heading, "|---" * 5 + "|", *(scores_and_counts(each, dataset) for each in all_weights), "", *peaks, sep="\n")
 
 
 if __name__ == "__main__":
