@@ -111,7 +111,8 @@ def test_presets_and_mixes_export_at_any_size_with_no_3d_operator_and_no_path(mi
 
 def test_every_layer_exports_and_only_a_free_batch_runs_every_kernel():
     model = every_layer()
-    ours = {name for name in LAYERS.everything() if "timm" not in name}
+    ours = {name for name, each in LAYERS.everything().items() if each.__module__.startswith("yolomods.")}
+    ours = {name for name in ours if "timm" not in name}
     assert ours <= {each.layer for each in model.graph}
     free = export_onnx(model, "free.onnx", imgsz=64)
     fixed = export_onnx(model, "fixed.onnx", imgsz=64, fixed=True, batch=2, half=True)

@@ -51,7 +51,7 @@ def xml(text):
 
 
 CASES = {
-    "pixels": (lambda: write({"a.png": png_of(15_000), "a.txt": ROW}), "pixels, the limit. Cut it into tiles"),
+    "pixels": (lambda: write({"a.png": png_of(15_000), "a.txt": ROW}), "pixels, the limit. Cut it into parts"),
     "yolo boxes": (lambda: write(yolo(ROW * 1_000_000)), "more than 50,000 boxes"),
     "voc boxes": (xml(voc(*[("dog", BOX, "")] * (MAX_BOXES + 1))), "more than 50,000 boxes"),
     "coco boxes": (many_coco_boxes, "more than 50,000 boxes"),
