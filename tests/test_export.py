@@ -1,6 +1,7 @@
 """Every network exports, and the check catches those that export wrongly."""
 
 import random
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -88,9 +89,11 @@ def assert_agrees(model, file, *shape, tolerance=1e-3):
     """On pictures and at a size that the export's own check has not seen."""
     images = check_pictures(*shape).flip(1, 3)
     with torch.no_grad():
-        expected = model.decode(model(images))
-    for found, wanted in zip(load_onnx(file).decode(images), expected, strict=True):
-        assert found.shape == wanted.shape and (found - wanted).norm() <= tolerance * wanted.norm()
+        rounded, exact = model.decode(model(images)), model.decode(deepcopy(model).double()(images.double()))
+    for found, usual, wanted in zip(load_onnx(file).decode(images), rounded, exact, strict=True):
+        # A deep random network magnifies float32's rounding, in PyTorch too.
+        allowed = tolerance * wanted.norm() + 10 * (usual - wanted).norm()
+        assert found.shape == wanted.shape and (found - wanted).norm() <= allowed
 
 
 def test_presets_and_mixes_export_at_any_size_with_no_3d_operator_and_no_path(mix):
@@ -208,6 +211,13 @@ def test_a_backbone_with_tensorflow_s_padding_exports():
     model = alive(Detector((backbone, node("head", "detect", "backbone:3", bins=4, class_width=8)), 2))
     export_onnx(model, "model.onnx", imgsz=64)
     assert_agrees(model, "model.onnx", 2, 160, 96)
+
+
+def test_a_layer_that_works_in_place_exports(own_names):
+    register_layer("mine")(lambda in_channels: nn.ReLU(inplace=True))
+    model = around(*in_a_row(["mine", "identity"]))
+    export_onnx(model, "model.onnx", imgsz=32)
+    assert_agrees(model, "model.onnx", 2, 48, 24)
 
 
 def test_an_adaptive_pool_is_right_or_refused(own_names):

@@ -51,7 +51,8 @@ class Probed(nn.Module):
             for name, output in self.model.outputs(images):
                 waiting.pop(producer(name), None)
                 if name != IMAGE and isinstance(output, Tensor):
-                    nodes[PROBE + name] = output if torch.compiler.is_exporting() else output.clone()
+                    # A copy, because the next layer may work in place.
+                    nodes[PROBE + name] = output.clone()
             nodes |= {f"{PROBE}{name}:{part}": getattr(output, part) for part in LOGITS if hasattr(output, part)}
             return dict(zip(OUTPUTS, self.model.decode(output), strict=True)) | nodes
         except UserError:
@@ -92,6 +93,7 @@ def trace(model: Detector, shape: Shape) -> tuple[ModelProto, list[Case]]:
         raise UserError(_explain(error)) from error
     assert exported is not None
     proto: ModelProto = exported.model_proto
+    _name_outputs(proto.graph, names)
     _name_operators(proto.graph)
     _name_axes(proto.graph)
     _fill_regions(proto.graph)
@@ -109,6 +111,15 @@ def _explain(error: BaseException) -> str:
     node = re.search(rf"{re.escape(SCOPE)}([\w-]+)", " ".join(texts))
     what = f"The node '{node[1]}'" if node else "The model"
     return f"{what} cannot be exported: {first_line(error)[:300]}"
+
+
+def _name_outputs(graph: GraphProto, names: list[str]) -> None:
+    """Where two outputs are one tensor, the exporter may give it only one name, or a name of its own."""
+    for output, name in zip(graph.output, names, strict=True):
+        if output.name != name:
+            if not any(name in operator.output for operator in graph.node):
+                graph.node.append(helper.make_node("Identity", [output.name], [name]))
+            output.name = name
 
 
 def _name_operators(graph: GraphProto) -> None:
