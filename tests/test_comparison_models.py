@@ -1,5 +1,7 @@
 """The detectors that the papers compare with, under the same interface as ours."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import (
@@ -17,6 +19,8 @@ from yolomods import Detector, UserError, build_model, load_model
 from yolomods.export import export_onnx, load_onnx
 from yolomods.heads import HeadOutput, TaskAlignedAssigner
 from yolomods.heads.loss import DetectionLoss
+from yolomods.profiling.description import describe_nodes
+from yolomods.profiling.diagram import draw_network
 from yolomods.spec import node
 from yolomods.training import DetectionDataModule, DetectionModule
 from yolomods.training.optimizers import hidden_kernels
@@ -93,6 +97,11 @@ def test_torchvision_s_detectors_train_at_their_own_rate_and_are_saved(heavy, sh
     assert build_model(weights="named.safetensors", class_names=names[::-1]).transfer.new == ["head"]
     with pytest.raises(UserError, match="not exported"):
         export_onnx(model, "model.onnx")
+
+
+def test_a_network_of_one_node_is_drawn(heavy):
+    draw_network(Path("network.svg"), describe_nodes(heavy), heavy.title)
+    assert f"torchvision/{heavy.title}" in Path("network.svg").read_text()
 
 
 def test_ssd_maps_boxes_through_its_square_and_back():

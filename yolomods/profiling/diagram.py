@@ -61,7 +61,7 @@ class _Layout:
     def __init__(self, nodes: Sequence[NodeDescription]) -> None:
         self.rows = {node.name: row for row, node in enumerate(nodes)}
         self.texts = {node.name: _text(node) for node in nodes}
-        self.strides = sorted({max(node.strides) for node in nodes if node.strides})
+        self.strides = sorted({max(node.strides) for node in nodes if node.strides}) or [1]
         # The head has no stride, and stands under the coarsest.
         self.columns = {node.name: self.strides.index(max(node.strides or self.strides)) for node in nodes}
         self.readers: dict[str, list[str]] = defaultdict(list)
