@@ -127,11 +127,12 @@ def ablate(
     distinct = list({run.folder: run for run in runs}.values())
     waiting = [] if report_only else [run for run in distinct[part::parts] if not run.is_finished]
     _print_plan(plan, runs, waiting, len(slots))
-    if others := place.other_runs(runs) if not any(run.is_finished for run in runs) else 0:
+    has_results = any(run.is_finished for run in runs)
+    if not has_results and (others := place.other_runs(runs)):
         log.warning("The %d run(s) already in %s have other options, data or files, and are not used.", others, out)
     if dry_run:
         return place.runs.parent
-    if report_only and not any(run.is_finished for run in runs):
+    if report_only and not has_results:
         raise UserError("No run with these options has finished. Give the same options as when it was trained.")
 
     folder = place.claim(plan, runs)

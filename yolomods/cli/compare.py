@@ -19,14 +19,11 @@ from yolomods.hardware import parse_device, set_threads
 from yolomods.plugins import load_plugins
 from yolomods.spec import graph_to_data
 from yolomods.studies.held_out import HeldOut, reported_split
-from yolomods.studies.preparation import is_finished
+from yolomods.studies.preparation import INCIDENTAL, epochs_in, is_finished
 from yolomods.studies.results import Finished, gather
 from yolomods.studies.study import METRICS
-from yolomods.training.config import CONFIG_FILE, MACHINE_OPTIONS, RunConfig
+from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import data_for
-
-# Runs that differ only in these are seeds of one variant.
-INCIDENTAL = {"seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
 
 
 def compare(
@@ -76,8 +73,7 @@ def compare(
         config = config if Path(config.data).exists() else replace(config, data=str(data or first.data))
         selection = data_for(config, own=recorded_membership(folder)).select()
         held_out = held_out or HeldOut(dataset, selection, split, checkpoint, bool(first.skip_faulty))
-        stopped_early = (folder / "history.csv").read_bytes().count(b"\n") - 1 < config.epochs
-        held_out.require_unseen(str(folder), config, selection, stopped_early)
+        held_out.require_unseen(str(folder), config, selection, stops_early=epochs_in(folder) < config.epochs)
         settings = json.dumps(_settings(folder, config))
         if (other := groups.setdefault(settings, {}).setdefault(config.seed, folder)) != folder:
             raise UserError(f"{other} and {folder} have the same options and seed, so they would count one run twice.")

@@ -43,7 +43,7 @@ from yolomods.progress import progress
 
 CALIBRATED, COMPARED, SCORED = 128, 24, 256
 MAX_LOSS = 0.005
-# INT8 on real pictures gives about a fifth of this.
+# A sound INT8 potato detector gives about 0.08.
 MOST_DISAGREEMENT = 0.6
 # Protocol buffers hold no more.
 MOST_BYTES = 2**31 - 2**24

@@ -160,7 +160,7 @@ def _remove_notes(model: ModelProto) -> None:
 
 
 def _constant_same_padding() -> AbstractContextManager[Any]:
-    """timm works TensorFlow's padding out from each size, which takes the tracer hours. Our sides all divide evenly."""
+    """timm works TensorFlow's padding out from each size, which stalls the tracer. Our sides all divide evenly."""
 
     def padding(size: int, kernel_size: int, stride: int, dilation: int) -> int:
         return max((kernel_size - 1) * dilation + 1 - stride, 0)

@@ -56,11 +56,12 @@ def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: To
     names = [each.name for each in probed.graph.output]
     in_order = [*(name for name in names if name not in OUTPUTS), *OUTPUTS]
     largest = dict.fromkeys(OUTPUTS, 0.0)
+    # Also without the nodes' outputs, as the file will be: the runtime then optimises it differently.
+    graphs = probed, with_outputs(probed, OUTPUTS)
     for case in cases:
         images = check_pictures(*case)
         expected, noisy = _outputs(model, images), None
-        # Also without the nodes' outputs, as the file will be: the runtime then optimises it differently.
-        for found in (_run(model, each, images, in_order) for each in (probed, with_outputs(probed, OUTPUTS))):
+        for found in (_run(model, each, images, in_order) for each in graphs):
             for name in filter(found.__contains__, in_order):
                 if not np.isfinite(expected[name]).all():
                     raise UserError(
@@ -68,12 +69,13 @@ def verify(model: Detector, probed: ModelProto, cases: list[Case], tolerance: To
                     )
                 if found[name].shape != expected[name].shape:
                     raise _wrong(model, name, case, f"has the shape {found[name].shape}, not {expected[name].shape}")
-                difference = _largest(found[name] - expected[name])
+                errors = np.abs(found[name] - expected[name])
+                difference = float(errors.max())
                 allowed = _allowed(name, expected[name], tolerance)
-                if not (np.abs(found[name] - expected[name]) <= allowed).all():
+                if not (errors <= allowed).all():
                     noisy = noisy or _outputs(model, _disturbed(images, tolerance.rounding))
                     allowed = allowed + NOISE_FACTOR * _largest(noisy[name] - expected[name])
-                    if not (np.abs(found[name] - expected[name]) <= allowed).all():
+                    if not (errors <= allowed).all():
                         how = f"differs by {difference:.3g}, in values up to {_largest(expected[name]):.3g}"
                         raise _wrong(model, name, case, how)
                 if name in largest:

@@ -40,6 +40,8 @@ DATA_OPTIONS = (
     "keep_copies",
     "weights",
 )
+# Runs that differ only in these are seeds of one variant.
+INCIDENTAL = {"seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
 VALIDATIONS = 10
 TIMED_PICTURES = 4
 # The optimiser, the loader, validation and checkpoints, beside the network's own passes.
@@ -70,12 +72,16 @@ class Run:
         return sum(each.epochs for each in self.stages)
 
     def epochs_done(self) -> int:
-        histories = (file for each in self.folders if (file := each / "history.csv").exists())
-        return self.epochs if self.is_finished else sum(file.read_bytes().count(b"\n") - 1 for file in histories)
+        return self.epochs if self.is_finished else sum(map(epochs_in, self.folders))
 
 
 def is_finished(folder: Path) -> bool:
     return (folder / "metrics.json").exists()
+
+
+def epochs_in(folder: Path) -> int:
+    history = folder / "history.csv"
+    return history.read_bytes().count(b"\n") - 1 if history.exists() else 0
 
 
 class Preparation:
@@ -188,7 +194,7 @@ class Preparation:
 def _digest(stages: Sequence[RunConfig], selections: Sequence[Selection]) -> str:
     """Of the options that are not defaults, with files and data by their content. Not of the seed, nor the machine."""
     usual, described = asdict(RunConfig("")), []
-    ignored = {"data", "seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
+    ignored = INCIDENTAL | {"data"}
     for config, selection in zip(stages, selections, strict=True):
         # The recipe is named even as the default, which a later release may change.
         options = {name: each for name, each in asdict(config).items() if each != usual[name] or name == "recipe"}
