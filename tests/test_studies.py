@@ -102,7 +102,9 @@ def test_the_report_is_one_file_in_which_names_stay_text(finished):
     assert [each.get("src")[:11] for each in page.iter("img")] == ["data:image/"] * 4
     assert str(finished) not in page.text_content() and "for 6 epochs on 96 pictures at 64 px" in page.text_content()
     assert "'=1+1" in table(finished / "out", "classes")[0]
-    assert {each.stem for each in finished.glob("out/figures/*.pdf")} == {"curves", "differences", "latency"}
+    figures = {each.stem: each.read_bytes() for each in finished.glob("out/figures/*.pdf")}
+    assert set(figures) == {"curves", "differences", "latency"}
+    assert all(b"/FontFile2" in each and b"/Type3" not in each for each in figures.values())
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
@@ -128,6 +130,15 @@ def test_a_killed_study_leaves_no_process_and_ends_as_an_unbroken_one_even_in_sh
     assert run(f"{ABLATE} --out out") == 0
     for name in ("accuracy", "classes", "differences", "seeds"):
         assert table("out", name) == table(finished / "out", name)
+
+
+def test_shards_that_start_at_once_share_a_new_folder(finished, trained):
+    prepare(Path(), trained)
+    commands = (shlex.split(f"{ABLATE} --jobs 1 --out out --shard {part}/2") for part in range(2))
+    shards = [subprocess.Popen([sys.executable, "-m", "yolomods", *each]) for each in commands]
+    assert [each.wait() for each in shards] == [0, 0]
+    assert run(f"{ABLATE} --out out --report-only") == 0
+    assert table("out", "seeds") == table(finished / "out", "seeds")
 
 
 def test_finished_runs_are_kept_and_those_of_other_settings_or_data_are_not_used(moved, capsys):
@@ -188,7 +199,7 @@ def test_finished_runs_are_compared_without_a_study(moved, capsys):
 
 def test_a_file_that_is_edited_during_a_study_stops_its_runs(trained, monkeypatch, capsys):
     prepare(Path(), trained)
-    monkeypatch.setattr("yolomods.cli.ablate._print_plan", lambda *_: Path("data/train/labels/0000.txt").write_text(""))
+    monkeypatch.setattr("yolomods.cli.ablate.print_plan", lambda *_: Path("data/train/labels/0000.txt").write_text(""))
     assert run(f"{ABLATE} --out out") == 2
     assert "changed during the study" in capsys.readouterr().err and not Path("out/runs").exists()
 

@@ -2,9 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import replace
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,17 +11,16 @@ import yaml
 
 from yolomods.cli.failures import sigterm_as_exit
 from yolomods.cli.options import options_from
-from yolomods.cli.study_output import publish
-from yolomods.cli.tables import print_table
+from yolomods.cli.study_output import print_plan, publish
 from yolomods.cli.train import train
 from yolomods.data.discover import read_dataset
-from yolomods.errors import UserError, unknown_name
+from yolomods.errors import UserError
 from yolomods.hardware import set_threads
-from yolomods.studies.held_out import HeldOut, reported_split
+from yolomods.studies.held_out import HeldOut, Scoring, reported_split
 from yolomods.studies.preparation import Preparation, Run
-from yolomods.studies.results import Finished, gather
+from yolomods.studies.results import Finished
 from yolomods.studies.running import log_of, plan_slots, train_all
-from yolomods.studies.study import ADDITIVE, METRICS, Study, checked_seeds, merged, read_options, read_study
+from yolomods.studies.study import Study, read_options, read_study
 from yolomods.studies.study_folder import StudyFolder
 
 log = logging.getLogger("yolomods")
@@ -86,7 +83,7 @@ def ablate(
         The study's folder.
     """
     parse = partial(options_from, command=train)
-    typed = {
+    named = {
         "epochs": epochs,
         "imgsz": imgsz,
         "batch": batch,
@@ -95,38 +92,23 @@ def ablate(
         "plugin": plugin,
         "mods": mods,
     }
-    options = read_options(
-        {**_settings(set or ()), **{key: x for key, x in typed.items() if x is not None}}, "--set", parse
-    )
-    plan = read_study(study, parse)
-    plan = replace(plan, options=merged(plan.options, options), metric=metric or plan.metric)
-    plan = replace(plan, seeds=plan.seeds if seeds is None else checked_seeds(seeds))
-    if stages:
-        if plan.stages or any(each.stages or "epochs" in each.options for each in plan.variants):
-            raise UserError("The study has stages or its variants' own epochs already. Leave out --stages.")
-        plan = replace(plan, stages=[{"epochs": each} for each in stages])
-    if plan.metric not in METRICS:
-        raise unknown_name("metric", plan.metric, METRICS)
-    for name in options.keys() & {name for stage in plan.stages for name in stage} - {*ADDITIVE}:
-        raise UserError(f"The study's stages set '{name}' themselves. Change it there.")
+    typed = _settings(set or ()) | {name: each for name, each in named.items() if each is not None}
+    plan = read_study(study, parse).amended(read_options(typed, "--set", parse), seeds, stages)
     part, parts = _shard(shard, out)
     slots, place = plan_slots([device] if isinstance(device, str) else device, jobs, threads), StudyFolder(out)
     place.check([Path(data).expanduser()])
     dataset = read_dataset(data, plan.options.get("data_format"), plan.options.get("label_frame"))
     place.check(dataset.folders())
+    split, skip_faulty = reported_split(dataset, split), bool(plan.options.get("skip_faulty"))
+    scoring = Scoring(dataset, split, checkpoint, metric or plan.metric, slots[0].device, skip_faulty)
 
     set_threads(slots[0].threads)
     preparation = Preparation(plan, data, place.runs, slots[0].device)
-    runs, split = preparation.runs(tries=not report_only), reported_split(dataset, split)
-    first_selection = preparation.selection_of(runs[0].stages[0])
-    held_out = HeldOut(dataset, first_selection, split, checkpoint, bool(plan.options.get("skip_faulty")))
-    for name, configs in {run.variant: run.stages for run in runs}.items():
-        for config, selection in zip(configs, map(preparation.selection_of, configs), strict=True):
-            place.check(selection.dataset.folders())
-            held_out.require_unseen(f"'{name}'", config, selection, bool(config.patience))
+    runs = preparation.runs(tries=not report_only)
+    _require_held_out(runs, preparation, scoring, place)
     distinct = list({run.folder: run for run in runs}.values())
     waiting = [] if report_only else [run for run in distinct[part::parts] if not run.is_finished]
-    _print_plan(plan, runs, waiting, len(slots))
+    print_plan(plan, runs, waiting, len(slots))
     has_results = any(run.is_finished for run in runs)
     if not has_results and (others := place.other_runs(runs)):
         log.warning("The %d run(s) already in %s have other options, data or files, and are not used.", others, out)
@@ -136,38 +118,15 @@ def ablate(
         raise UserError("No run with these options has finished. Give the same options as when it was trained.")
 
     folder = place.claim(plan, runs)
-    runs, waiting = (
-        [replace(run, folder=folder / "runs" / run.folder.relative_to(place.runs)) for run in each]
-        for each in (runs, waiting)
-    )
+    runs, waiting = place.within(folder, runs), place.within(folder, waiting)
     try:
         with sigterm_as_exit():
             failures = train_all(waiting, slots, preparation.is_unchanged) if waiting else {}
     except (KeyboardInterrupt, SystemExit):
         log.warning("Stopped. Go on with the same command, and --out %s", folder)
         raise
-    missing = [
-        f"{run.variant}, seed {run.seed}: {failures.get(run.folder, 'not finished.')}"
-        for run in runs
-        if not run.is_finished
-    ]
-    order = [each.name for each in plan.variants]
-    finished = [
-        Finished(run.variant, run.seed, run.folders)
-        for run in sorted(runs, key=lambda run: order.index(run.variant))
-        if run.is_finished
-    ]
-    if finished and not shard:
-        pairs = [(each.name, other) for each in plan.variants for other in each.against]
-        scoring: dict[str, Any] = {"split": split, "checkpoint": checkpoint, "metric": plan.metric, "missing": missing}
-        scoring |= {
-            "store": folder / "detections",
-            "device": slots[0].device,
-            "skip_faulty": bool(plan.options.get("skip_faulty")),
-        }
-        publish(
-            folder, gather(f"The study {plan.name}", finished, pairs, dataset, **scoring), slots[0].device, pictures
-        )
+    if not shard:
+        _report(folder, plan, runs, failures, scoring, pictures)
     if failures:
         first = next(run for run in runs if run.folder in failures)
         where = f"See {log_of(first)}." if log_of(first).exists() else f"The first was {failures[first.folder]}"
@@ -175,6 +134,34 @@ def ablate(
     if shard:
         print("This shard is done. Once all are, the same command without --shard writes the report.")
     return folder
+
+
+def _require_held_out(runs: Sequence[Run], preparation: Preparation, scoring: Scoring, place: StudyFolder) -> None:
+    """A variant may have data of its own, which neither the reported split nor the study's folder may be part of."""
+    held_out = HeldOut(scoring, preparation.selection_of(runs[0].stages[0]))
+    for name, configs in {run.variant: run.stages for run in runs}.items():
+        for config, selection in zip(configs, map(preparation.selection_of, configs), strict=True):
+            place.check(selection.dataset.folders())
+            held_out.require_unseen(f"'{name}'", config, selection, bool(config.patience))
+
+
+def _report(
+    folder: Path, plan: Study, runs: Sequence[Run], failures: Mapping[Path, str], scoring: Scoring, pictures: bool
+) -> None:
+    order = [each.name for each in plan.variants]
+    finished = [
+        Finished(run.variant, run.seed, run.folders)
+        for run in sorted(runs, key=lambda run: order.index(run.variant))
+        if run.is_finished
+    ]
+    missing = [
+        f"{run.variant}, seed {run.seed}: {failures.get(run.folder, 'not finished.')}"
+        for run in runs
+        if not run.is_finished
+    ]
+    pairs = [(each.name, other) for each in plan.variants for other in each.against]
+    if finished:
+        publish(folder, f"The study {plan.name}", finished, pairs, scoring, pictures, missing)
 
 
 def _settings(written: Sequence[str]) -> dict[str, Any]:
@@ -198,25 +185,3 @@ def _shard(written: str | None, out: str | Path | None) -> tuple[int, int]:
     if out is None:
         raise UserError("--shard needs an --out that all shards share.")
     return int(match[1]), int(match[2])
-
-
-def _print_plan(plan: Study, runs: Sequence[Run], waiting: Sequence[Run], slots: int) -> None:
-    def clock(seconds: float) -> str:
-        return str(timedelta(seconds=round(seconds)))
-
-    rows = []
-    for name in (each.name for each in plan.variants):
-        own = [run for run in runs if run.variant == name]
-        done = f"{sum(run.is_finished for run in own)} of {len(own)}"
-        rows.append(
-            [
-                name,
-                " + ".join(str(each.epochs) for each in own[0].stages),
-                done,
-                clock(own[0].seconds) if own[0].seconds else "",
-            ]
-        )
-    print_table(plan.name, ["Variant", "Epochs", "Runs finished", "Time a run"], rows)
-    if left := [run.seconds * (1 - run.epochs_done() / run.epochs) for run in waiting]:
-        total = max(sum(left) / slots, *left)
-        print(f"{len(left)} run(s) to train, up to {slots} at a time: roughly {clock(total)}.", flush=True)

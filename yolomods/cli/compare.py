@@ -13,15 +13,14 @@ from yolomods.cli.study_output import publish
 from yolomods.cli.train import train
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import recorded_membership
-from yolomods.errors import UserError, unknown_name
+from yolomods.errors import UserError
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_device, set_threads
 from yolomods.plugins import load_plugins
 from yolomods.spec import graph_to_data
-from yolomods.studies.held_out import HeldOut, reported_split
+from yolomods.studies.held_out import HeldOut, Scoring, reported_split
 from yolomods.studies.preparation import INCIDENTAL, epochs_in, is_finished
-from yolomods.studies.results import Finished, gather
-from yolomods.studies.study import METRICS
+from yolomods.studies.results import Finished
 from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import data_for
 
@@ -59,20 +58,18 @@ def compare(
         The folder of results.
     """
     load_plugins(plugin)
-    if metric not in METRICS:
-        raise unknown_name("metric", metric, METRICS)
     place, target = OutputFolder.of(out, "compare"), parse_device(device)
     configs = {folder: _config_of(folder) for folder in (Path(each).expanduser() for each in as_list(runs))}
     first = next(iter(configs.values()))
     dataset = read_dataset(data or first.data, first.data_format, first.label_frame)
     place.check(dataset.folders())
-    split, groups = reported_split(dataset, split), dict[str, dict[int, Path]]()
-    held_out = None
+    scoring = Scoring(dataset, reported_split(dataset, split), checkpoint, metric, target, bool(first.skip_faulty))
+    groups, held_out = dict[str, dict[int, Path]](), None
     for folder, config in configs.items():
         # Data that has moved is known only as --data.
         config = config if Path(config.data).exists() else replace(config, data=str(data or first.data))
         selection = data_for(config, own=recorded_membership(folder)).select()
-        held_out = held_out or HeldOut(dataset, selection, split, checkpoint, bool(first.skip_faulty))
+        held_out = held_out or HeldOut(scoring, selection)
         held_out.require_unseen(str(folder), config, selection, stops_early=epochs_in(folder) < config.epochs)
         settings = json.dumps(_settings(folder, config))
         if (other := groups.setdefault(settings, {}).setdefault(config.seed, folder)) != folder:
@@ -87,9 +84,7 @@ def compare(
     ]
     set_threads(threads)
     folder, pairs = place.claim(), [(name, names[0]) for name in names[1:]]
-    scoring: dict[str, Any] = {"split": split, "checkpoint": checkpoint, "metric": metric, "device": target}
-    scoring |= {"store": folder / "detections", "skip_faulty": bool(first.skip_faulty)}
-    publish(folder, gather("Comparison", finished, pairs, dataset, **scoring), target, pictures)
+    publish(folder, "Comparison", finished, pairs, scoring, pictures)
     return folder
 
 

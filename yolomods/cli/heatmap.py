@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from yolomods.boxes import Detections, Letterbox
 from yolomods.build import load_model
 from yolomods.cli.failures import as_list, report_failures
 from yolomods.data.images import read_resized
@@ -17,7 +16,7 @@ from yolomods.figures import figure_in
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_device, set_threads
 from yolomods.heat import METHODS, Heat, heat_maps, map_names
-from yolomods.inference.drawing import draw_boxes
+from yolomods.inference.drawing import draw_detections
 from yolomods.model import Detector
 from yolomods.plugins import load_plugins
 from yolomods.progress import progress
@@ -93,7 +92,7 @@ def heatmap(
             (found,) = model.predict([path], imgsz, conf, classes=classes, precision="float32")
             maps = heat_maps(model, path, list(filter(None, own)), method, imgsz=imgsz, classes=classes)
             named = {heading: (node, maps[node]) for heading, node in zip(columns, own, strict=True) if node}
-            rows.append((_with_boxes(picture, fit, found, model.label_names), named))
+            rows.append((draw_detections(picture, found, model.label_names, fit._replace(left=0, top=0)), named))
         folder = folder or place.claim()
         _draw(folder / f"{name}.{format}", picture, rows, list(map(_legible, titles)), list(columns), method)
     if folder:
@@ -117,11 +116,6 @@ def _columns(models: Sequence[Detector], nodes: Sequence[str]) -> dict[str, list
 
 def _legible(title: str) -> str:
     return "\n".join(map(printable, title.splitlines()))
-
-
-def _with_boxes(picture: Image.Image, fit: Letterbox, found: Detections, names: Sequence[str]) -> Image.Image:
-    boxes = fit._replace(left=0, top=0).to_canvas(found["boxes"]).tolist()
-    return draw_boxes(picture, boxes, found["labels"].tolist(), names, found["scores"].tolist())
 
 
 def _draw(

@@ -1,20 +1,49 @@
-"""What `ablate` and `compare` end with."""
+"""What `ablate` and `compare` print, and the report that they end with."""
 
+from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
-
-import torch
 
 from yolomods.cli.tables import print_table
 from yolomods.studies.costs import measure_costs
 from yolomods.studies.formats import as_text
+from yolomods.studies.held_out import Scoring
+from yolomods.studies.preparation import Run
 from yolomods.studies.report import REPORT_FILE, summary_of, write_study_report
-from yolomods.studies.results import Findings
+from yolomods.studies.results import Finished, gather
+from yolomods.studies.study import Study
 
 
-def publish(folder: Path, findings: Findings, device: torch.device, with_pictures: bool) -> None:
-    tables = write_study_report(folder, findings, measure_costs(findings, device), with_pictures)
+def print_plan(study: Study, runs: Sequence[Run], waiting: Sequence[Run], slots: int) -> None:
+    rows = []
+    for name in (each.name for each in study.variants):
+        own = [run for run in runs if run.variant == name]
+        epochs = " + ".join(str(each.epochs) for each in own[0].stages)
+        done = f"{sum(run.is_finished for run in own)} of {len(own)}"
+        rows.append([name, epochs, done, _clock(own[0].seconds) if own[0].seconds else ""])
+    print_table(study.name, ["Variant", "Epochs", "Runs finished", "Time a run"], rows)
+    if left := [run.seconds * (1 - run.epochs_done() / run.epochs) for run in waiting]:
+        total = max(sum(left) / slots, *left)
+        print(f"{len(left)} run(s) to train, up to {slots} at a time: roughly {_clock(total)}.", flush=True)
+
+
+def publish(
+    folder: Path,
+    title: str,
+    runs: Sequence[Finished],
+    pairs: Sequence[tuple[str, str]],
+    scoring: Scoring,
+    with_pictures: bool,
+    missing: Sequence[str] = (),
+) -> None:
+    findings = gather(title, runs, pairs, scoring, folder / "detections", missing)
+    tables = write_study_report(folder, findings, measure_costs(findings, scoring.device), with_pictures)
     for name in ("results", "differences") if findings.comparisons else ("results",):
         rows = [[as_text(cell) for cell in row] for row in tables[name].rows]
         print_table(name.title(), tables[name].headings, rows)
         print(tables[name].caption, end="\n\n")
     print(*findings.missing, summary_of(findings), f"The report is {folder / REPORT_FILE}.", sep="\n")
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from yolomods.evaluation.scores import Scores
-from yolomods.figures import figure_in
+from yolomods.figures import add_legend, figure_in
 from yolomods.fonts import legible
 
 # More classes than this cannot be told apart in a legend, or read in cells.
@@ -57,10 +57,7 @@ def plot_precision_recall(path: Path, scores: Scores) -> None:
         axes.set(title="Precision and recall at IoU 0.5", xlabel="Recall", ylabel="Precision")
         axes.set(xlim=(0, 1), ylim=(0, 1.02))
         axes.grid(alpha=0.3)
-        legend = figure.legend(lines, ["name"] * len(lines), title="AP50", loc="outside right upper")
-        # Set afterwards, because a legend drops names that begin with an underscore.
-        for entry, text in zip(legend.get_texts(), texts, strict=True):
-            entry.set_text(text)
+        add_legend(figure, lines, texts, "AP50")
 
 
 def plot_confusion(path: Path, counts: NDArray[np.int64], names: Sequence[str], conf: float) -> None:

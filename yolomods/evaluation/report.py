@@ -18,7 +18,7 @@ from yolomods.evaluation.evaluate import Evaluation
 from yolomods.evaluation.plots import plot_confusion, plot_precision_recall
 from yolomods.evaluation.scores import Scores
 from yolomods.files import write_jpeg, write_json
-from yolomods.inference.drawing import contact_sheet, draw_boxes
+from yolomods.inference.drawing import contact_sheet, draw_boxes, draw_detections
 from yolomods.inference.results import coco_results
 
 EXAMPLES = 8
@@ -28,8 +28,6 @@ EXAMPLE_SIZE = 448
 def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, Any]) -> None:
     """Write `metrics.json`, with the `protocol` that it was measured by, `predictions.json` and three pictures."""
     scores, split = evaluation.scores, evaluation.split
-    protocol = {**protocol, "imgsz": evaluation.imgsz, "tiles": evaluation.tiling and asdict(evaluation.tiling)}
-    write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": protocol})
     ids = evaluation.dataset.source_ids(split)
     results = [
         row
@@ -45,6 +43,9 @@ def write_report(folder: Path, evaluation: Evaluation, protocol: Mapping[str, An
     plot_confusion(folder / "confusion_matrix.png", counts, names, conf)
     plot_precision_recall(folder / "precision_recall.png", scores)
     write_jpeg(folder / "labels_and_predictions.jpg", _examples(evaluation, names, conf))
+    # Last, because a study takes a run that has this file for finished.
+    protocol = {**protocol, "imgsz": evaluation.imgsz, "tiles": evaluation.tiling and asdict(evaluation.tiling)}
+    write_json(folder / "metrics.json", {**scores.as_dict(), "protocol": protocol})
 
 
 def score_table(scores: Scores) -> Table:
@@ -80,6 +81,5 @@ def _examples(evaluation: Evaluation, names: list[str], conf: float) -> Image.Im
         boxes = place.to_canvas(torch.from_numpy(true_boxes)).tolist()
         panels.append(draw_boxes(picture, boxes, true_labels.tolist(), names))
         found = select(evaluation.detections[index], evaluation.detections[index]["scores"] >= conf)
-        boxes = place.to_canvas(found["boxes"]).tolist()
-        panels.append(draw_boxes(picture, boxes, found["labels"].tolist(), names, found["scores"].tolist()))
+        panels.append(draw_detections(picture, found, names, place))
     return contact_sheet(panels, 4, ["Labels", f"Predictions from confidence {conf:.3g}"] * 2)

@@ -123,8 +123,7 @@ class Export:
             raise UserError("Choose one of --half and --int8.")
         if int8 and not self.data:
             raise UserError("--int8 needs --data: it is calibrated on your training pictures.")
-        if int8 and self.data:
-            thinned(self.data, self.train_split, SCORED, self.tiling)
+        few = thinned(self.data, self.train_split, SCORED, self.tiling) if int8 and self.data else None
         require_at_least(0, max_loss=max_loss)
         require_thresholds(**nms or {"conf": CONF, "iou": IOU})
         if nms and not self.model.needs_suppression:
@@ -144,8 +143,8 @@ class Export:
         graphs = {"float32": with_outputs(probed, OUTPUTS)}
         if half:
             graphs["float16"], report["differences"] = self._half(probed)
-        elif int8:
-            graphs["int8"], report["int8"] = self._int8(graphs["float32"], max_loss)
+        elif few:
+            graphs["int8"], report["int8"] = self._int8(graphs["float32"], few, max_loss)
         precision, final = list(graphs.items())[-1]
         if nms:
             plain, final = final, with_suppression(final, self.model.num_classes, **nms)
@@ -180,9 +179,8 @@ class Export:
         converted = in_half(probed, seen, unbounded)
         return with_outputs(converted, OUTPUTS), verify(self.model, converted, self.cases, FLOAT16)
 
-    def _int8(self, graph: ModelProto, max_loss: float) -> tuple[ModelProto, dict[str, Any]]:
-        assert self.data is not None
-        few = thinned(self.data, self.train_split, SCORED, self.tiling)
+    def _int8(self, graph: ModelProto, few: Dataset, max_loss: float) -> tuple[ModelProto, dict[str, Any]]:
+        """`few` has the training pictures on which the loss of accuracy is measured."""
         log.info("Calibrating on the split '%s'.", self.train_split)
         quantiser = Quantiser(graph, observe(graph, progress(self._batches(CALIBRATED, self.imgsz), "Calibrating")))
 

@@ -17,7 +17,7 @@ from yolomods.field.label_writers import LABEL_FORMATS, voc_xml, yolo_text
 from yolomods.field.sources import Source
 from yolomods.field.video import VideoWriter
 from yolomods.files import CsvStream, OutputFolder
-from yolomods.inference.drawing import draw_boxes, draw_line
+from yolomods.inference.drawing import draw_detections, draw_line
 from yolomods.inference.results import coco_results
 
 JPEG_QUALITY, FRAME_QUALITY = 90, 95
@@ -63,7 +63,7 @@ class ResultsFolder(ExitStack):
         if picture and self.wanted.draws:
             suffixes = (".jpg", ".jpeg", ".png") if max(size) <= LONGEST_JPEG_SIDE else (".png",)
             file = self._file("pictures", self._free_name(source.name, suffixes))
-            self._drawn(picture, found).save(file, quality=JPEG_QUALITY)
+            draw_detections(picture, found, self.wanted.names).save(file, quality=JPEG_QUALITY)
         self.pictures += 1
 
     def add_frame(
@@ -82,7 +82,7 @@ class ResultsFolder(ExitStack):
             frame.save(self._file("images", name), quality=FRAME_QUALITY)
             self._label(name, found, frame.size)
         if self.wanted.draws:
-            drawn = self._drawn(frame, found)
+            drawn = draw_detections(frame, found, self.wanted.names)
             if counter:
                 draw_line(
                     drawn,
@@ -147,10 +147,6 @@ class ResultsFolder(ExitStack):
             folder, suffix = LABEL_FORMATS[kind]
             content = yolo_text(found, *size) if kind == "yolo" else voc_xml(found, *size, name, self.wanted.names)
             self._file(folder, name).with_suffix(suffix).write_bytes(content)
-
-    def _drawn(self, picture: Image.Image, found: Detections) -> Image.Image:
-        boxes, labels, scores = found["boxes"].tolist(), found["labels"].tolist(), found["scores"].tolist()
-        return draw_boxes(picture, boxes, labels, self.wanted.names, scores)
 
     def _by_class(self, counts: Counter[int]) -> list[int]:
         return [*(counts[label] for label in self.wanted.shown), counts.total()]

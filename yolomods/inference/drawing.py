@@ -7,6 +7,7 @@ from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
 
+from yolomods.boxes import Detections, Letterbox
 from yolomods.data.text import printable
 from yolomods.fonts import DEFAULT_FONT, font_for, legible
 
@@ -52,6 +53,14 @@ def draw_boxes(
     if not all(fits):
         _draw_key(pen, names, dict(Counter(labels).most_common(MAX_KEY_ROWS)), size, drawn.height)
     return drawn
+
+
+def draw_detections(
+    picture: Image.Image, found: Detections, names: Sequence[str], place: Letterbox | None = None
+) -> Image.Image:
+    """`place` is where the source lies in the picture, unless that is the source itself."""
+    boxes = place.to_canvas(found["boxes"]) if place else found["boxes"]
+    return draw_boxes(picture, boxes.tolist(), found["labels"].tolist(), names, found["scores"].tolist())
 
 
 def draw_line(picture: Image.Image, line: Sequence[float], names: Sequence[str], counts: Mapping[int, int]) -> None:

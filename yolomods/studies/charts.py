@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from yolomods.figures import figure_in
+from yolomods.figures import add_legend, figure_in
 from yolomods.fonts import font_for
 from yolomods.studies.costs import Costs
 from yolomods.studies.formats import as_text
@@ -111,10 +111,7 @@ class Charts:
 
     def _legend(self, figure: Figure, marks: Sequence[Any]) -> None:
         if len(marks) <= MOST_IN_LEGEND:
-            legend = figure.legend(marks, ["name"] * len(marks), loc="outside right upper")
-            # Set afterwards, because a legend drops names that begin with an underscore.
-            for entry, name in zip(legend.get_texts(), self.names.values(), strict=True):
-                entry.set_text(name)
+            add_legend(figure, marks, list(self.names.values()))
 
 
 def _colour(index: int) -> Any:

@@ -22,7 +22,6 @@ QUIET_SPREAD = 1.25
 
 class Cost(NamedTuple):
     network: str
-    imgsz: int
     parameters: int
     gflops: float
     milliseconds: float
@@ -36,12 +35,13 @@ class Costs(NamedTuple):
 
 def measure_costs(findings: Findings, device: torch.device) -> Costs:
     """The variants take turns, so that a disturbance meets all alike."""
-    counts, models, images, timed_as, alike = {}, {}, {}, {}, dict[str, str]()
+    counts, sides, models, images, timed_as, alike = {}, set(), {}, {}, {}, dict[str, str]()
     for name in findings.results:
         model = load_model(findings.first(name).weights).to(device)
         imgsz = model.size_or_default(None)
         parameters, flops = sum(each.numel() for each in model.parameters()), sum(count_flops(model, imgsz).values())
-        counts[name] = model.title, imgsz, parameters, flops / 1e9
+        counts[name] = model.title, parameters, flops / 1e9
+        sides.add(imgsz)
         # Variants with one network get one time, so that noise does not tell them apart.
         timed_as[name] = alike.setdefault(repr((model.graph, imgsz)), name)
         if timed_as[name] == name:
@@ -61,7 +61,7 @@ def measure_costs(findings: Findings, device: torch.device) -> Costs:
     is_busy = has_waited or median(usual[name] / min(each) for name, each in times.items()) > QUIET_SPREAD
     threads = torch.get_num_threads()
     where = hardware_name(device) + (f" with {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else "")
-    sizes = " or ".join(str(each) for each in sorted({each[1] for each in counts.values()}))
+    sizes = " or ".join(map(str, sorted(sides)))
     caption = f"GFLOPs and FPS are at {sizes} px, and FPS on {where}."
     caption += " The machine was busy, so the FPS cannot be trusted." * is_busy
     method = (

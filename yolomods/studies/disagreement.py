@@ -8,7 +8,7 @@ from PIL import Image
 from yolomods.boxes import select
 from yolomods.data.images import read_resized
 from yolomods.evaluation.confusion import confusion_matrix
-from yolomods.inference.drawing import captioned, contact_sheet, draw_boxes
+from yolomods.inference.drawing import captioned, contact_sheet, draw_boxes, draw_detections
 from yolomods.studies.results import Findings, Result
 
 PICTURES, SIZE = 4, 400
@@ -30,15 +30,8 @@ def disagreement_sheet(findings: Findings, ours: str, theirs: str) -> Image.Imag
         panels.append(captioned(drawn, f"Labels of {split.path(index).name}"))
         for name, (detections, conf) in shown.items():
             found = select(detections[index], detections[index]["scores"] >= conf)
-            columns = (
-                place.to_canvas(found["boxes"]).tolist(),
-                found["labels"].tolist(),
-                names,
-                found["scores"].tolist(),
-            )
-            panels.append(
-                captioned(draw_boxes(picture, *columns), f"{name}: {errors[name][index]:.1f} errors on average")
-            )
+            drawn = draw_detections(picture, found, names, place)
+            panels.append(captioned(drawn, f"{name}: {errors[name][index]:.1f} errors on average"))
     return contact_sheet(panels, 3)
 
 

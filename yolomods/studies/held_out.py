@@ -1,17 +1,39 @@
 """The reported pictures, which must have had no part in training or in choosing the weights."""
 
+from dataclasses import dataclass
+
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from yolomods.data.dataset import Dataset
 from yolomods.data.selection import Selection, select_for_scoring, undivided_splits
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, unknown_name
+from yolomods.studies.study import METRICS
 from yolomods.training.config import RunConfig
 
 CHECKPOINTS = ("last", "best")
 # A few pictures that two splits share do not decide which epoch is best.
 MOST_SHARED_WITH_VAL = 0.05
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which weights of each run are scored, on which pictures, and by which measure."""
+
+    dataset: Dataset
+    split: str
+    checkpoint: str
+    metric: str
+    device: torch.device
+    skip_faulty: bool
+
+    def __post_init__(self) -> None:
+        if self.checkpoint not in CHECKPOINTS:
+            raise unknown_name("checkpoint", self.checkpoint, CHECKPOINTS)
+        if self.metric not in METRICS:
+            raise unknown_name("metric", self.metric, METRICS)
 
 
 def reported_split(dataset: Dataset, named: str | None) -> str:
@@ -26,14 +48,13 @@ def reported_split(dataset: Dataset, named: str | None) -> str:
 class HeldOut:
     """By content, so that no other name or path hides a picture. Unsplit data is taken as `first` divides it."""
 
-    def __init__(self, dataset: Dataset, first: Selection, split: str, checkpoint: str, skip_faulty: bool) -> None:
-        if checkpoint not in CHECKPOINTS:
-            raise unknown_name("checkpoint", checkpoint, CHECKPOINTS)
+    def __init__(self, scoring: Scoring, first: Selection) -> None:
+        dataset, split = scoring.dataset, scoring.split
         dataset = first.dataset if not dataset.has(split) and undivided_splits(dataset) else dataset
-        dataset = select_for_scoring(dataset, split, skip_faulty)
+        dataset = select_for_scoring(dataset, split, scoring.skip_faulty)
         if dataset.split(split).objects.ignored.all():
             raise UserError(f"The split '{split}' has no labelled boxes to score against.")
-        self.split, self.checkpoint, self._digests = split, checkpoint, _digests(dataset, split)
+        self.split, self.checkpoint, self._digests = split, scoring.checkpoint, _digests(dataset, split)
         self._counts: dict[tuple[str, str], int] = {}
 
     def require_unseen(self, who: str, config: RunConfig, selection: Selection, stops_early: bool) -> None:

@@ -27,6 +27,7 @@ from yolomods.evaluation.evaluate import detect_in_split
 from yolomods.evaluation.scores import Scores
 from yolomods.files import write_atomically
 from yolomods.progress import progress
+from yolomods.studies.held_out import Scoring
 from yolomods.studies.resampling import draw_pictures, resampled_map
 from yolomods.studies.statistics import Difference, Measured, difference
 from yolomods.version import __version__
@@ -86,18 +87,13 @@ def gather(
     title: str,
     runs: Sequence[Finished],
     pairs: Sequence[tuple[str, str]],
-    dataset: Dataset,
-    *,
-    split: str,
-    checkpoint: str,
-    metric: str,
+    scoring: Scoring,
     store: Path,
-    device: torch.device,
-    skip_faulty: bool = False,
     missing: Sequence[str] = (),
 ) -> Findings:
     """Score each run, keeping its detections in `store`, and compare each pair of variants."""
-    dataset = select_for_scoring(_as_divided(dataset, runs, split), split, skip_faulty)
+    split, checkpoint, metric = scoring.split, scoring.checkpoint, scoring.metric
+    dataset = select_for_scoring(_as_divided(scoring.dataset, runs, split), split, scoring.skip_faulty)
     pictures = dataset.split(split)
     content = fingerprint_of({split: pictures}, dataset.label_names, survey(dataset, [split]))[split]
     truths, draws = list(map(pictures.truth, range(len(pictures)))), draw_pictures(len(pictures))
@@ -105,12 +101,12 @@ def gather(
     for run in progress(runs, "Scoring the runs", "run"):
         weights = run.folders[-1] / f"{checkpoint}.safetensors"
         key = hashlib.sha256(weights.read_bytes() + json.dumps([content, __version__]).encode()).hexdigest()
-        scores, matches = score_and_match(
-            truths, _detections(store / f"{key[:16]}.npz", weights, dataset, split, device), dataset.label_names
-        )
+        stored = store / f"{key[:16]}.npz"
+        found = _detections(stored, weights, dataset, split, scoring.device)
+        scores, matches = score_and_match(truths, found, dataset.label_names)
         measured = Measured(getattr(scores, metric), resampled_map(matches, draws, metric))
         protocols = [json.loads((each / "metrics.json").read_bytes())["protocol"] for each in run.folders]
-        result = Result(weights, scores, measured, protocols, _history(run.folders), store / f"{key[:16]}.npz")
+        result = Result(weights, scores, measured, protocols, _history(run.folders), stored)
         results.setdefault(run.variant, {})[run.seed] = result
     # A comparison that failed runs have made impossible still counts, so that the others' intervals do not change.
     measures = {name: {seed: each.measured for seed, each in own.items()} for name, own in results.items()}

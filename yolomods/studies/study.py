@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,16 @@ class Study:
         if variant.stages:
             return [merged(self.options, variant.options, stage) for stage in variant.stages]
         return [merged(self.options, stage, variant.options) for stage in self.stages or [{}]]
+
+    def amended(self, options: Options, seeds: Sequence[int] | None, epochs: Sequence[int] | None) -> "Study":
+        """With what was typed on the command line. `epochs` are those of each stage."""
+        if epochs and (self.stages or any(each.stages or "epochs" in each.options for each in self.variants)):
+            raise UserError("The study has stages or its variants' own epochs already. Leave out --stages.")
+        stages = [{"epochs": each} for each in epochs] if epochs else self.stages
+        for name in options.keys() & {name for stage in stages for name in stage} - {*ADDITIVE}:
+            raise UserError(f"The study's stages set '{name}' themselves. Change it there.")
+        seeds = self.seeds if seeds is None else checked_seeds(seeds)
+        return replace(self, options=merged(self.options, options), stages=stages, seeds=seeds)
 
 
 def merged(*layers: Options) -> Options:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from yolomods.errors import UserError
@@ -47,3 +48,7 @@ class StudyFolder:
         ]
         write_json(folder / STUDY_FILE, {"format_version": STUDY_VERSION, "study": study.name, "runs": listing})
         return folder
+
+    def within(self, folder: Path, runs: Sequence[Run]) -> list[Run]:
+        """The runs in the folder that was claimed, whose name was not known while they were planned."""
+        return [replace(run, folder=folder / "runs" / run.folder.relative_to(self.runs)) for run in runs]
