@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,16 +12,12 @@ from typing import Any
 
 import torch
 
-from yolomods.data.augmentation import build_augmentations
-from yolomods.data.samples import TrainingSamples, collate
 from yolomods.data.selection import Selection
 from yolomods.errors import SeveralErrors, UserError
-from yolomods.hardware import autocast, parse_precision
-from yolomods.model import Detector
 from yolomods.plugins import load_plugins
-from yolomods.precision import as_network_input
 from yolomods.progress import progress
 from yolomods.studies.study import Options, Study, Variant
+from yolomods.studies.trial import try_stage
 from yolomods.training.config import MACHINE_OPTIONS, RunConfig, with_absolute_paths
 from yolomods.training.datamodule import DetectionDataModule
 from yolomods.training.run import data_for, model_for
@@ -43,9 +38,6 @@ DATA_OPTIONS = (
 # Runs that differ only in these are seeds of one variant.
 INCIDENTAL = {"seed", "val_every", "save_every", *MACHINE_OPTIONS} - {"precision", "plugin"}
 VALIDATIONS = 10
-TIMED_PICTURES = 4
-# The optimiser, the loader, validation and checkpoints, beside the network's own passes.
-OVERHEAD, START_SECONDS = 1.3, 15
 
 
 @dataclass(frozen=True)
@@ -148,7 +140,7 @@ class Preparation:
         if not tries or all(run.is_finished for run in runs):
             return runs
         model = model_for(stages[0], modules[0]).to(self.device).to_channels_last()
-        seconds = sum(self._try(model, *each) for each in zip(stages, modules, strict=True))
+        seconds = sum(try_stage(model, *each, self.device) for each in zip(stages, modules, strict=True))
         return [replace(run, seconds=seconds) for run in runs]
 
     def _config(self, options: Options, is_first: bool) -> RunConfig:
@@ -163,32 +155,6 @@ class Preparation:
         module.selection = self._selections[key] = known or module.select()
         module.dataset = module.selection.dataset
         return module
-
-    def _try(self, model: Detector, config: RunConfig, data: DetectionDataModule) -> float:
-        """One real step, which also gives the stage's time in seconds."""
-        recipe, precision = config.make_recipe(), parse_precision(config.precision, self.device)
-        model.set_loss(box_loss=recipe.box_loss, class_loss=recipe.class_loss, assigner=recipe.assigner)
-        model.unfreeze().freeze(config.freeze or ())
-        if not any(each.requires_grad for each in model.parameters()):
-            raise UserError("Every node is frozen, so there is nothing to train.")
-        model.tiling, model.imgsz = model.tiling_and_size(
-            config.imgsz, config.tile, config.tile_overlap, config.whole_picture
-        )
-        model.check_training_size(model.imgsz)
-        augmentations = build_augmentations([*recipe.augment, *data.augment])
-        samples = TrainingSamples(
-            data.dataset.split(config.train_split), model.imgsz, augmentations, tiling=model.tiling
-        )
-        count = max(min(config.batch, TIMED_PICTURES) if self.device.type == "cpu" else config.batch, 2)
-        images, targets = collate([samples[index % len(samples)] for index in range(count)])
-        for _ in range(2):
-            began = time.perf_counter()
-            with autocast(precision, self.device):
-                losses = model.compute_losses(as_network_input(images.to(self.device)), targets)
-            losses.total.backward()
-            # Which also waits for the device.
-            float(losses.total.detach())
-        return START_SECONDS + OVERHEAD * (time.perf_counter() - began) / count * len(samples) * config.epochs
 
 
 def _digest(stages: Sequence[RunConfig], selections: Sequence[Selection]) -> str:
