@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from yolomods import UserError, layers
+from yolomods.heads.from_torchvision import TorchvisionHead
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.optimizers import build_optimizer, follow_plan, parameters_by_role
 from yolomods.training.plan import make_plan
@@ -37,6 +38,14 @@ def plan(epochs=30, total_batch=16, batches=40, **settings):
 def test_the_optimiser_is_chosen_only_where_the_user_is_silent(options, expected):
     chosen = plan(**options)
     assert (chosen.optimizer, chosen.lr, chosen.momentum, chosen.warmup_bias_lr) == expected
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, ("adamw", 0.0002)), ({"lr": 0.01}, ("sgd", 0.01))])
+def test_torchvision_s_detectors_keep_to_adamw_in_a_long_run(settings, expected):
+    own = {"rates": TorchvisionHead.rates, "prefers_adamw": TorchvisionHead.prefers_adamw}
+    sizes = {"num_classes": 5, "total_batch": 16, "batches_per_epoch": 1000, "epochs": 100}
+    chosen = make_plan(make_recipe("classic", **settings), **sizes, **own)
+    assert (chosen.optimizer, chosen.lr) == expected
 
 
 @pytest.mark.parametrize(("batch", "accumulate", "decay"), [(16, 4, 0.0005), (24, 3, 0.0005625), (128, 1, 0.001)])

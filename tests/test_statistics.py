@@ -146,3 +146,8 @@ def test_one_seed_allows_no_claim_however_large_the_difference():
     for theirs in (exact([0.1]), exact([0.1, 0.1, 0.1], first_seed=5)):
         found = difference(exact([0.9]), theirs, 100, 1)
         assert (found.verdict, found.mean) == (NO_CLAIM, pytest.approx(0.8))
+
+
+def test_an_interval_stays_within_what_is_possible():
+    runs = {seed: Measured(0.5, np.full(10, 0.5)) for seed in range(2)}
+    assert difference(runs, runs, pictures=2, comparisons=3, pictures_by_class=[1]).interval == (-1, 1)

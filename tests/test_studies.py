@@ -15,6 +15,7 @@ import torch
 import yaml
 from helpers import same_weights, tiny_model
 from lxml import html
+from PIL import Image
 
 from yolomods import build_model, load_model
 from yolomods.cli.main import main
@@ -78,6 +79,7 @@ def moved(finished):
 def test_a_variant_against_itself_cannot_be_told_apart(finished):
     (row,) = table(finished / "out", "differences")
     assert (row["Variant"], row["Against"], row["Verdict"]) == ("_again", "<plain> & 50%", "cannot tell")
+    assert row["Seeds"] == "2, unpaired"
     assert float(row["From"]) < 0 < float(row["To"]) and float(row["Difference"]) != 0
 
 
@@ -126,7 +128,8 @@ def test_a_killed_study_leaves_no_process_and_ends_as_an_unbroken_one_even_in_sh
     assert not [each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert children and not list(Path("out").glob("runs/*/*/metrics.json"))
     assert run(f"{ABLATE} --out out --shard 1/2") == 0
-    assert len(list(Path("out").glob("runs/*/*/metrics.json"))) == 2 and not Path("out/report.html").exists()
+    assert {each.parent.name for each in Path("out").glob("runs/*/*/metrics.json")} == {"seed-1", "seed-3"}
+    assert not Path("out/report.html").exists()
     assert run(f"{ABLATE} --out out") == 0
     for name in ("accuracy", "classes", "differences", "seeds"):
         assert table("out", name) == table(finished / "out", name)
@@ -176,7 +179,7 @@ def test_stages_go_on_from_the_weights_and_a_failed_run_stops_no_other(trained, 
 
 def test_finished_runs_are_compared_without_a_study(moved, capsys):
     assert run("train --model tiny.yaml --data data --imgsz 64 --epochs 1 --precision float32 --out short") == 0
-    seeds = " ".join(map(str, Path("out").glob("runs/*/seed-?")))
+    seeds = " ".join(map(str, Path("out").glob("runs/*/seed-*")))
     assert run(f"compare --runs {seeds} short --data data --names long short --out compared") == 0
     assert [(each["Variant"], each["Seeds"]) for each in table("compared", "results")] == [
         ("long", "4"),
@@ -197,6 +200,51 @@ def test_finished_runs_are_compared_without_a_study(moved, capsys):
     assert run("compare --runs short leaky") == 2 and "is trained on by leaky" in capsys.readouterr().err
 
 
+def test_compare_refuses_a_run_whose_data_is_no_longer_what_it_learnt_from(moved, capsys):
+    """Training would now leave that picture out as a copy, so today's data shows no leak."""
+    seeds = list(Path("out").glob("runs/*/seed-[01]"))
+    for config in (each / "config.yaml" for each in seeds):
+        config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"data": str(Path("data").absolute())}))
+    for file in ("images/0000.jpg", "labels/0000.txt"):
+        shutil.copy(f"data/train/{file}", f"data/val/{file.replace('0000', 'new')}")
+    assert run(f"compare --runs {' '.join(map(str, seeds))}") == 2
+    assert "other pictures or labels" in capsys.readouterr().err
+
+
+def test_the_protocol_says_only_what_is_true_of_the_runs(moved):
+    def report(study):
+        Path("study.yaml").write_text(study)
+        assert run(f"{ABLATE} --out out --report-only --pictures no") == 0
+        return Path("out/tables/protocol.txt").read_text()
+
+    study = STUDY.replace("[2, 3]", "[0, 1, 2]")
+    protocol = report(study)
+    assert "started alike" in protocol and "neither trained on the scored" in protocol
+    assert [each["Options"] for each in table("out", "variants")] == ["", ""]
+    assert table("out", "differences")[0]["Seeds"] == "2, paired"
+    assert "shared seeds alone" in Path("out/tables/differences.md").read_text()
+
+    (folder,) = Path("out").glob("runs/*/seed-0")
+    with (folder / "config.yaml").open("a") as config:
+        config.write("weight_decay: 0.02\nplugin: [/home/me/mine.py]\n")
+    metrics = json.loads((folder / "metrics.json").read_text())
+    metrics["protocol"]["training"] |= {"start": "old.safetensors", "data_changes": ["more pictures"]}
+    (folder / "metrics.json").write_text(json.dumps(metrics))
+    protocol = report(study)
+    assert "started alike" not in protocol and "unproved" in protocol
+    assert table("out", "variants")[0]["Options"] == "plugin: mine.py, weight_decay: 0.02"
+
+
+def test_a_run_that_stopped_in_its_first_epoch_begins_from_the_files_that_the_study_names_now(finished, moved):
+    (folder,) = Path("out").glob("runs/*/seed-3")
+    for file in [*folder.glob("*.safetensors"), *(folder / x for x in ("last.ckpt", "metrics.json", "history.csv"))]:
+        file.unlink()
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("tiny.yaml", "gone.yaml"))
+    assert run(f"{ABLATE} --out out") == 0
+    assert table("out", "seeds") == table(finished / "out", "seeds")
+
+
 def test_a_file_that_is_edited_during_a_study_stops_its_runs(trained, monkeypatch, capsys):
     prepare(Path(), trained)
     monkeypatch.setattr("yolomods.cli.ablate.print_plan", lambda *_: Path("data/train/labels/0000.txt").write_text(""))
@@ -204,12 +252,15 @@ def test_a_file_that_is_edited_during_a_study_stops_its_runs(trained, monkeypatc
     assert "changed during the study" in capsys.readouterr().err and not Path("out/runs").exists()
 
 
-def test_variants_share_their_start_and_their_pictures(moved):
+def test_variants_share_their_start_and_their_pictures(moved, caplog):
     """With no learning, the weights stay as they began, and the first norm's statistics are those of the pictures."""
     study = "options: {model: tiny.yaml, imgsz: 64, epochs: 1, lr: 0}\nvariants: {a: {}, b: {mods: [cbam@p3]}}"
     Path("study.yaml").write_text(study)
     assert run(f"{ABLATE} --seeds 5 --data data/train --checkpoint best --out other") == 0
-    assert "on the test split of train" in Path("other/tables/protocol.txt").read_text()
+    protocol = Path("other/tables/protocol.txt").read_text()
+    assert "on the test split of train" in protocol and "divided it, alike for every run: 76 train" in protocol
+    assert "95%" not in protocol + Path("other/tables/differences.md").read_text()
+    assert "the pictures are divided" in caplog.text
     assert table("other", "variants")[1]["Network"] == "tiny.yaml + cbam@p3"
     a, b = map(load_model, sorted(Path("other").glob("runs/*/seed-5/last.safetensors")))
     assert same_weights(a.nodes["stem"], b.nodes["stem"]) and "p3_cbam" in b.nodes
@@ -228,6 +279,8 @@ def test_variants_share_their_start_and_their_pictures(moved):
         ("{a: {patience: 5}}", "", ["chooses the weights on 'val'"]),
         ("{a: {}}", "--split train", ["is trained on"]),
         ("{a: {}, b: {data: copy}}", "", ["is trained on by 'b'"]),
+        ("{a: {}, b: {data: resaved}}", "", ["is trained on by 'b'", "or copies"]),
+        ("{a: {}, b: {val_every: 2}}", "--data data/train --checkpoint best", ["decides the best weights"]),
         ("{a: {}}", "--report-only --out runs", ["No run with these options"]),
         ("{a: {}}", "--split test", ["no split 'test'"]),
         ("{a: {stages: [{}, {mods: [se@p3]}]}}", "", ["Only the first stage"]),
@@ -240,6 +293,8 @@ def test_variants_share_their_start_and_their_pictures(moved):
 def test_mistakes_are_found_before_anything_trains(variants, options, messages, trained, capsys):
     prepare(Path(), trained, f"options: {{model: tiny.yaml, imgsz: 64}}\nvariants: {variants}")
     shutil.copytree("data/val", "copy")
+    for picture in Path(shutil.copytree("data/val", "resaved")).glob("images/*"):
+        Image.open(picture).save(picture, quality=70)
     assert run(f"{ABLATE} --epochs 1 {options}") == 2
     error = capsys.readouterr().err
     assert all(each in error for each in messages) and not Path("runs").exists()

@@ -2,7 +2,7 @@
 
 from yolomods.errors import UserError
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 WEIGHTS_VERSION = 2
 CHECKPOINT_VERSION = 4

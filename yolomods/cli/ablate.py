@@ -106,8 +106,13 @@ def ablate(
     preparation = Preparation(plan, data, place.runs, slots[0].device)
     runs = preparation.runs(tries=not report_only)
     _require_held_out(runs, preparation, scoring, place)
+    place.check_shared(runs, checkpoint)
     distinct = list({run.folder: run for run in runs}.values())
-    waiting = [] if report_only else [run for run in distinct[part::parts] if not run.is_finished]
+    # In blocks, so that a shard has one seed of many variants, and its hardware favours none of them.
+    own = distinct[len(distinct) * part // parts : len(distinct) * (part + 1) // parts]
+    waiting = [] if report_only else [run for run in own if not run.is_finished]
+    for line in preparation.notices:
+        log.warning("%s", line)
     print_plan(plan, runs, waiting, len(slots))
     has_results = any(run.is_finished for run in runs)
     if not has_results and (others := place.other_runs(runs)):

@@ -13,6 +13,8 @@ from yolomods.cli.study_output import publish
 from yolomods.cli.train import train
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import recorded_membership
+from yolomods.data.fingerprint import digest_of
+from yolomods.data.selection import Selection
 from yolomods.errors import UserError
 from yolomods.files import OutputFolder
 from yolomods.hardware import parse_device, set_threads
@@ -21,6 +23,7 @@ from yolomods.spec import graph_to_data
 from yolomods.studies.held_out import HeldOut, Scoring, reported_split
 from yolomods.studies.preparation import INCIDENTAL, epochs_in, is_finished
 from yolomods.studies.results import Finished
+from yolomods.studies.study_folder import STUDY_FILE
 from yolomods.training.config import CONFIG_FILE, RunConfig
 from yolomods.training.run import data_for
 
@@ -59,16 +62,16 @@ def compare(
     """
     load_plugins(plugin)
     place, target = OutputFolder.of(out, "compare"), parse_device(device)
-    configs = {folder: _config_of(folder) for folder in (Path(each).expanduser() for each in as_list(runs))}
+    paths = [Path(each).expanduser() for each in as_list(runs)]
+    # A pattern that finds a study's runs finds their logs too.
+    configs = {each: _config_of(each) for each in paths if each.suffix != ".log" or each.with_suffix("") not in paths}
     first = next(iter(configs.values()))
     dataset = read_dataset(data or first.data, first.data_format, first.label_frame)
     place.check(dataset.folders())
     scoring = Scoring(dataset, reported_split(dataset, split), checkpoint, metric, target, bool(first.skip_faulty))
     groups, held_out = dict[str, dict[int, Path]](), None
     for folder, config in configs.items():
-        # Data that has moved is known only as --data.
-        config = config if Path(config.data).exists() else replace(config, data=str(data or first.data))
-        selection = data_for(config, own=recorded_membership(folder)).select()
+        selection = _trained_on(folder, config, str(data or first.data))
         held_out = held_out or HeldOut(scoring, selection)
         held_out.require_unseen(str(folder), config, selection, stops_early=epochs_in(folder) < config.epochs)
         settings = json.dumps(_settings(folder, config))
@@ -89,6 +92,10 @@ def compare(
 
 
 def _config_of(folder: Path) -> RunConfig:
+    if (folder / STUDY_FILE).is_file():
+        raise UserError(f"{folder} is a study. Name runs in it, or repeat its 'ablate' command with --report-only.")
+    if (folder / "stage-1").is_dir():
+        raise UserError(f"{folder} is a run of several stages. Name the folder of one, such as {folder / 'stage-1'}.")
     if not (folder / CONFIG_FILE).is_file():
         raise UserError(f"{folder} is not a training run: it has no {CONFIG_FILE}.")
     if not is_finished(folder):
@@ -96,9 +103,25 @@ def _config_of(folder: Path) -> RunConfig:
     return RunConfig(**read_config(folder / CONFIG_FILE, train)[0])
 
 
+def _trained_on(folder: Path, config: RunConfig, moved_to: str) -> Selection:
+    """The run's data, which must be as it was: today's would say nothing of what the run has seen."""
+    place = config.data if Path(config.data).exists() else moved_to
+    selection = data_for(replace(config, data=place), own=recorded_membership(folder)).select()
+    if _training(folder).get("data_digest") not in (None, digest_of(selection.fingerprint)):
+        raise UserError(
+            f"{folder} trained or validated on other pictures or labels than {place} has now, so it may have seen the "
+            f"reported ones. Put its data back at {config.data}; --data can name a changed copy to score on."
+        )
+    return selection
+
+
+def _training(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "metrics.json").read_bytes())["protocol"]["training"])
+
+
 def _settings(folder: Path, config: RunConfig) -> dict[str, Any]:
     """What makes a variant. The network and the data count by their content, since files get edited and moved."""
-    training = json.loads((folder / "metrics.json").read_bytes())["protocol"]["training"]
+    training = _training(folder)
     settings = {name: each for name, each in asdict(config).items() if name not in INCIDENTAL}
     settings |= {"data": training.get("data_digest", config.data), "batch": config.batch * training["devices"]}
     settings["model"] = config.model and Path(config.model).name

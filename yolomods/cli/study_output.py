@@ -22,6 +22,8 @@ def print_plan(study: Study, runs: Sequence[Run], waiting: Sequence[Run], slots:
         done = f"{sum(run.is_finished for run in own)} of {len(own)}"
         rows.append([name, epochs, done, _clock(own[0].seconds) if own[0].seconds else ""])
     print_table(study.name, ["Variant", "Epochs", "Runs finished", "Time a run"], rows)
+    if len(study.variants) > 1 and any(len(each.seeds or study.seeds) < 2 for each in study.variants):
+        print("With one seed, no claim will be possible. Seeds are listed, not counted: for three, write 0 1 2.")
     if left := [run.seconds * (1 - run.epochs_done() / run.epochs) for run in waiting]:
         total = max(sum(left) / slots, *left)
         print(f"{len(left)} run(s) to train, up to {slots} at a time: roughly {_clock(total)}.", flush=True)

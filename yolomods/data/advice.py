@@ -37,7 +37,7 @@ def size_advice(
     native = (split.objects.boxes[:, 2:] - split.objects.boxes[:, :2])[wanted]
     sides = native * imgsz / tiling.side if tiling else scaled_sides(split, imgsz)[wanted]
     if len(sides) and (share := (sides.min(1) < stride).mean()) > NOTABLE_SHARE:
-        enough = math.ceil(imgsz * stride / np.quantile(sides.min(1), NOTABLE_SHARE) / 32) * 32
+        enough = math.ceil(max(imgsz * stride / np.quantile(sides.min(1), NOTABLE_SHARE), imgsz + 1) / 32) * 32
         can_grow = not tiling and enough <= split.pictures.sizes.max()
         ways = [f"--imgsz {enough}" if can_grow else "a larger --imgsz", *["the mod p2"] * (stride >= FINEST_STRIDE)]
         if tiling:

@@ -25,6 +25,10 @@ def fingerprint_of(splits: Mapping[str, Split], class_names: Sequence[str], surv
     return {use: of(split) for use, split in splits.items()}
 
 
+def digest_of(fingerprint: Fingerprint) -> str:
+    return hashlib.sha256(ascii(fingerprint).encode()).hexdigest()[:10]
+
+
 def changes(before: Fingerprint, now: Fingerprint) -> list[str]:
     """How two fingerprints differ, in words."""
 

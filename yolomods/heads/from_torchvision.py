@@ -47,6 +47,7 @@ class TorchvisionHead(nn.Module):
     needs_suppression = exports = False
     min_input_size = 64
     rates: ClassVar[Mapping[str, float]] = RATES
+    prefers_adamw = True
 
     def __init__(
         self, network: nn.Module, outputs: Sequence[nn.Module], strides: Sequence[int], num_classes: int

@@ -75,11 +75,10 @@ def tfe(graph: Graph, style: str = "full") -> Graph:
             node(from_coarse, "conv", coarse, out_channels=width),
             node(from_fine, "conv", _after_insertions(graph, fine), out_channels=width),
         )
-        earlier = find(graph, f"{block}_fuse").inputs
         graph = edit(graph, f"{block}_fuse", layer="tfe", inputs=inputs, args={"style": style})
-        # Such as YOLOv7's lateral Conv, which only that fusion read.
-        read = {source for each in graph for source in each.inputs}
-        graph = tuple(each for each in graph if each.name in read or each.name not in earlier)
+        if f"{block}_side" in names(graph):
+            # YOLOv7's lateral Conv, which only that fusion read. By name, so that no layer of a user's goes unnoticed.
+            graph = splice(graph, f"{block}_side")
         graph = rewire(graph, {coarse: from_coarse}, only=[f"{rising}_fuse"])
     return graph
 

@@ -1,6 +1,7 @@
 """A study's figures, each as PNG and PDF."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from yolomods.studies.statistics import BETTER, WORSE
 from yolomods.studies.study import METRICS
 
 VERDICT_COLOURS = {BETTER: "#1a7f37", WORSE: "#c62828"}
-MARKERS = "osD^vP"
+MARKERS = "osD^vPX"
 LONGEST_NAME, MOST_IN_LEGEND = 40, 20
 
 
@@ -52,16 +53,16 @@ class Charts:
     def _forest(self, figure: Figure) -> None:
         axes, comparisons = figure.subplots(), self.findings.comparisons
         for row, (_, _, found) in enumerate(comparisons):
-            margin, colour = found.margin and 100 * found.margin, VERDICT_COLOURS.get(found.verdict, "#555555")
-            axes.errorbar(100 * found.mean, row, xerr=margin, fmt="o", color=colour, capsize=4)
+            arms = found.interval and [[100 * abs(end - found.mean)] for end in found.interval]
+            colour = VERDICT_COLOURS.get(found.verdict, "#555555")
+            axes.errorbar(100 * found.mean, row, xerr=arms, fmt="o", color=colour, capsize=4)
             axes.text(1.02, row, found.verdict, color=colour, va="center", transform=axes.get_yaxis_transform())
         axes.set_yticks(
             range(len(comparisons)), [f"{self.names[x.variant]}  vs  {self.names[x.against]}" for x in comparisons]
         )
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set(
-            ylim=(len(comparisons) - 0.5, -0.5), xlabel=f"Difference in {self.metric}, points, with its 95% interval"
-        )
+        spread = "with its 95% interval" if self.findings.has_intervals else "with no known error"
+        axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=f"Difference in {self.metric}, points, {spread}")
         axes.grid(axis="x", alpha=0.3)
 
     def _latency(self, figure: Figure) -> None:
@@ -72,11 +73,10 @@ class Charts:
                 self.costs.by_variant[name].milliseconds,
             )
             axes.plot([time] * len(values), values, "_-", color=_colour(index), alpha=0.6, linewidth=1)
-            marks += axes.plot(
-                time, np.mean(values), MARKERS[index // 10 % len(MARKERS)], color=_colour(index), markersize=8
-            )
+            marks += axes.plot(time, np.mean(values), MARKERS[index % len(MARKERS)], color=_colour(index), markersize=8)
         times = [each.milliseconds for each in self.costs.by_variant.values()]
-        axes.set(xlabel="Milliseconds a picture", ylabel=f"{self.metric}, %: the mean and each seed")
+        label = "Milliseconds a picture" + ", on a busy machine" * self.costs.is_busy
+        axes.set(xlabel=label, ylabel=f"{self.metric}, %: the mean and each seed")
         if max(times) > 10 * min(times):
             axes.set_xscale("log")
         else:
@@ -104,10 +104,16 @@ class Charts:
                 low, mean, high = ([each(by_epoch[x]) for x in epochs] for each in (np.min, np.mean, np.max))
                 axes.fill_between(epochs, low, high, color=_colour(index), alpha=0.15, linewidth=0)
                 lines += axes.plot(epochs, mean, ".-" if len(epochs) < 15 else "-", color=_colour(index))
+            for epoch in self._stage_ends():
+                axes.axvline(epoch + 0.5, color="grey", linestyle=":", linewidth=1)
             axes.set(title=title, xlabel="Epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
         self._legend(figure, lines)
+
+    def _stage_ends(self) -> set[int]:
+        runs = (each.protocols[:-1] for own in self.findings.results.values() for each in own.values())
+        return {end for stages in runs for end in accumulate(each["training"]["epochs_run"] for each in stages)}
 
     def _legend(self, figure: Figure, marks: Sequence[Any]) -> None:
         if len(marks) <= MOST_IN_LEGEND:

@@ -41,10 +41,10 @@ def _errors(findings: Findings, result: Result) -> NDArray[np.int64]:
     for index, found in enumerate(result.detections()):
         truth, found = findings.pictures.truth(index), select(found, found["scores"] >= conf)
         # Numbered anew, or a data set of many classes would need a vast matrix for each picture.
-        present = np.union1d(truth.labels, found["labels"])
+        present = np.union1d(truth.labels, found["labels"].numpy())
         truth, found["labels"] = (
             truth._replace(labels=present.searchsorted(truth.labels)),
-            torch.as_tensor(present.searchsorted(found["labels"])),
+            torch.as_tensor(present.searchsorted(found["labels"].numpy())),
         )
         matrix = confusion_matrix([truth], [found], min(len(present), classes) or 1, conf)
         counts.append(matrix.sum() - matrix.trace())

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from yolomods.data.dataset import Dataset
+from yolomods.data.duplicates.across import copied_in
 from yolomods.data.selection import Selection, select_for_scoring, undivided_splits
 from yolomods.data.survey import survey
 from yolomods.errors import UserError, unknown_name
@@ -54,18 +55,24 @@ class HeldOut:
         dataset = select_for_scoring(dataset, split, scoring.skip_faulty)
         if dataset.split(split).objects.ignored.all():
             raise UserError(f"The split '{split}' has no labelled boxes to score against.")
-        self.split, self.checkpoint, self._digests = split, scoring.checkpoint, _digests(dataset, split)
-        self._counts: dict[tuple[str, str], int] = {}
+        self.dataset, self.split, self.checkpoint = dataset, split, scoring.checkpoint
+        self._digests = _digests(dataset, split)
+        self._counts: dict[tuple[str, bool], int] = {}
 
     def require_unseen(self, who: str, config: RunConfig, selection: Selection, stops_early: bool) -> None:
-        if count := self._shared(selection, "training", config.train_split):
+        total, is_own_data = len(self._digests), selection.dataset.source == self.dataset.source
+        guarded = map(self.dataset.resolve, (config.val_split, "val", "test"))
+        has_no_copies = is_own_data and not config.keep_copies and self.split in guarded
+        if count := self._shared(selection, "training", config.train_split, searches=not has_no_copies):
+            advice = "Leave out keep_copies, or name" if config.keep_copies else "Name"
             raise UserError(
-                f"The split '{self.split}' is trained on by {who}, with {count:,} of its {len(self._digests):,} "
-                "pictures, so it cannot be reported. Name another with --split."
+                f"The split '{self.split}' is trained on by {who}, with {count:,} of its {total:,} pictures or copies "
+                f"of them, so it cannot be reported. {advice} another with --split."
             )
         chooses = self.checkpoint == "best" or stops_early
-        if chooses and self._shared(selection, "validation", config.val_split) > MOST_SHARED_WITH_VAL * len(
-            self._digests
+        if (
+            chooses
+            and self._shared(selection, "validation", config.val_split, not is_own_data) > MOST_SHARED_WITH_VAL * total
         ):
             how = "--checkpoint best" if self.checkpoint == "best" else f"Stopping early (patience), as {who} does,"
             raise UserError(
@@ -73,9 +80,14 @@ class HeldOut:
                 "Leave it out, or report another --split."
             )
 
-    def _shared(self, selection: Selection, use: str, name: str) -> int:
-        if (key := (use, selection.fingerprint[use]["pixels"])) not in self._counts:
-            self._counts[key] = int(np.isin(self._digests, _digests(selection.dataset, name)).sum())
+    def _shared(self, selection: Selection, use: str, name: str, searches: bool) -> int:
+        """Identical files, or with `searches` every certain copy, where training has not left those out itself."""
+        if (key := (selection.fingerprint[use]["pixels"], searches)) not in self._counts:
+            if searches:
+                shared = copied_in(self.dataset, self.split, selection.dataset, name)
+            else:
+                shared = np.isin(self._digests, _digests(selection.dataset, name))
+            self._counts[key] = int(shared.sum())
         return self._counts[key]
 
 

@@ -20,6 +20,7 @@ from yolomods.studies.study import Options, Study, Variant
 from yolomods.studies.trial import try_stage
 from yolomods.training.config import MACHINE_OPTIONS, RunConfig, with_absolute_paths
 from yolomods.training.datamodule import DetectionDataModule
+from yolomods.training.preflight import advice_for
 from yolomods.training.run import data_for, model_for
 
 # What only a first stage may say. The later ones go on from its weights.
@@ -77,11 +78,12 @@ def epochs_in(folder: Path) -> int:
 
 
 class Preparation:
-    """`root` holds the runs' folders. Times are estimated for `device`."""
+    """`root` holds the runs' folders. Times are estimated for `device`. `notices` are what the runs will log."""
 
     def __init__(self, study: Study, data: str | Path, root: Path, device: torch.device) -> None:
         self.study, self.data, self.root, self.device = study, str(data), root, device
         self._selections: dict[tuple[Any, ...], Selection] = {}
+        self.notices: dict[str, None] = {}
         self._folders: dict[str, Path] = {}
 
     def runs(self, tries: bool = True) -> list[Run]:
@@ -141,6 +143,7 @@ class Preparation:
             return runs
         model = model_for(stages[0], modules[0]).to(self.device).to_channels_last()
         seconds = sum(try_stage(model, *each, self.device) for each in zip(stages, modules, strict=True))
+        self.notices |= dict.fromkeys([*modules[0].notices(), *advice_for(model, modules[0])])
         return [replace(run, seconds=seconds) for run in runs]
 
     def _config(self, options: Options, is_first: bool) -> RunConfig:

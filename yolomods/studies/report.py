@@ -9,11 +9,16 @@ from yolomods.studies.charts import Charts
 from yolomods.studies.costs import Costs
 from yolomods.studies.disagreement import disagreement_sheet
 from yolomods.studies.formats import Table, as_html, as_latex, as_markdown, as_rows, as_text, latex_text
+from yolomods.studies.protocol import protocol_of
 from yolomods.studies.results import Findings
 from yolomods.studies.statistics import BETTER, NO_CLAIM, WORSE
-from yolomods.studies.tables import protocol_of, tables_of
+from yolomods.studies.tables import tables_of
 
 REPORT_FILE, SHEET_FILE = "report.html", "disagreement.jpg"
+CURVES_NOTE = (
+    "Each line is the mean over the seeds, and its band their range. A dotted line ends a stage. "
+    "Losses compare only between variants with the same head and the same loss."
+)
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1f2328; background: white; max-width: 62rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: break-word }
@@ -55,13 +60,15 @@ def write_study_report(folder: Path, findings: Findings, costs: Costs, with_pict
     sections |= {
         "Classes": as_html(tables["classes"]),
         "Accuracy against latency": figures["latency"] + _note(costs.caption),
-        "Training": figures["curves"] + _note("Each line is the mean over the seeds, and its band their range."),
+        "Training": figures["curves"] + _note(CURVES_NOTE),
     }
-    if findings.comparisons and with_pictures:
-        ours, theirs, _ = max(findings.comparisons, key=lambda each: abs(each.difference.mean))
-        write_jpeg(folder / "figures" / SHEET_FILE, disagreement_sheet(findings, ours, theirs))
+    largest = max(findings.comparisons, key=lambda each: abs(each.difference.mean), default=None)
+    if with_pictures and largest and largest.difference.mean:
+        write_jpeg(folder / "figures" / SHEET_FILE, disagreement_sheet(findings, largest.variant, largest.against))
         note = (
-            f"The largest difference is between {ours} and {theirs}. These pictures are the extremes, and not typical."
+            f"The largest difference is between {largest.variant} and {largest.against}. These pictures are the "
+            "extremes, and not typical. Errors are misses, false alarms and wrong classes, averaged over the seeds, "
+            "each at its confidence with the best F1. The boxes are the first seed's."
         )
         sections["Where two variants disagree most"] = _note(note) + _image(folder / "figures" / SHEET_FILE)
     sections |= {
@@ -81,10 +88,13 @@ def summary_of(findings: Findings) -> str:
         return (
             "With one seed, no claim is possible: another seed alone may change a score by more than these differences."
         )
+    if len({each.measured.value for own in findings.results.values() for each in own.values()}) == 1:
+        return "Every run has the same score. Either none has learnt anything yet, or these pictures are too easy."
     better, worse = verdicts.count(BETTER), verdicts.count(WORSE)
     return (
-        f"Of {len(verdicts)} comparison(s), the variant is better in {better} and worse in {worse}. In "
-        f"{len(verdicts) - better - worse}, these runs cannot tell, which is not to say that there is no difference."
+        f"Of {len(verdicts)} comparison{'s' * (len(verdicts) > 1)}, the variant is better in {better} and worse in "
+        f"{worse}. In {len(verdicts) - better - worse}, these runs cannot tell, which is not to say that there is no "
+        "difference."
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import yaml
 
 from yolomods.boxes import Detections
 from yolomods.build import load_model
@@ -30,6 +31,7 @@ from yolomods.progress import progress
 from yolomods.studies.held_out import Scoring
 from yolomods.studies.resampling import draw_pictures, resampled_map
 from yolomods.studies.statistics import Difference, Measured, difference
+from yolomods.training.config import CONFIG_FILE
 from yolomods.version import __version__
 
 
@@ -43,12 +45,13 @@ class Finished(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    """`protocols` are the stages' own, from their metrics.json. `history` has a row an epoch, through all stages."""
+    """`protocols` and `options` are each stage's metrics.json and config.yaml. `history` runs through all stages."""
 
     weights: Path
     scores: Scores
     measured: Measured
     protocols: Sequence[Mapping[str, Any]]
+    options: Sequence[Mapping[str, Any]]
     history: Sequence[Mapping[str, float]]
     stored: Path
 
@@ -79,6 +82,10 @@ class Findings:
     def pictures(self) -> Split:
         return self.dataset.split(self.split)
 
+    @property
+    def has_intervals(self) -> bool:
+        return any(each.difference.interval for each in self.comparisons)
+
     def first(self, variant: str) -> Result:
         return next(iter(self.results[variant].values()))
 
@@ -106,7 +113,8 @@ def gather(
         scores, matches = score_and_match(truths, found, dataset.label_names)
         measured = Measured(getattr(scores, metric), resampled_map(matches, draws, metric))
         protocols = [json.loads((each / "metrics.json").read_bytes())["protocol"] for each in run.folders]
-        result = Result(weights, scores, measured, protocols, _history(run.folders), stored)
+        options = [yaml.safe_load((each / CONFIG_FILE).read_bytes()) for each in run.folders]
+        result = Result(weights, scores, measured, protocols, options, _history(run.folders), stored)
         results.setdefault(run.variant, {})[run.seed] = result
     # A comparison that failed runs have made impossible still counts, so that the others' intervals do not change.
     measures = {name: {seed: each.measured for seed, each in own.items()} for name, own in results.items()}

@@ -1,10 +1,12 @@
 """Trains runs side by side, each in a process of its own, so that one's failure is nobody else's."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +14,13 @@ from typing import NamedTuple
 import torch
 from tqdm.auto import tqdm
 
-from yolomods.errors import require_at_least
+from yolomods.errors import UserError, require_at_least
+from yolomods.files import is_leftover
 from yolomods.hardware import default_workers, parse_devices, usable_cores
+from yolomods.locking import FolderLock
 from yolomods.studies.preparation import Run, is_finished
+from yolomods.training.config import CONFIG_FILE
+from yolomods.training.run_record import CHECKPOINT_FILE
 
 CHANGED = "not started, because its data or one of its files changed during the study."
 LOOK_SECONDS = 0.25
@@ -101,7 +107,8 @@ def _start(run: Run, slot: Slot) -> _Job:
     workers = slot.workers if config.workers is None else config.workers
     config = replace(config, device=[str(slot.device)], threads=config.threads or slot.threads, workers=workers)
     options = run.folder.with_name(f".{run.folder.name}.yaml")
-    config.write_file(options, resuming=(folder / "config.yaml").exists())
+    _clear_if_no_epoch_is_done(folder)
+    config.write_file(options, resuming=(folder / CONFIG_FILE).exists())
     command = [sys.executable, "-m", "yolomods.studies.tethered", "train", "--config", options, "--resume", folder]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     with log_of(run).open("ab") as log:
@@ -109,6 +116,26 @@ def _start(run: Run, slot: Slot) -> _Job:
             list(map(str, command)), stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
         )
     return _Job(run, process)
+
+
+def _clear_if_no_epoch_is_done(folder: Path) -> None:
+    """Such a run would begin again from the paths that it has stored, where other files may be by now."""
+    if not (folder / CONFIG_FILE).exists():
+        return
+    lock = FolderLock()
+    # If another process is training there, the run itself says so.
+    with suppress(UserError):
+        lock.acquire(folder)
+        try:
+            if not (folder / CHECKPOINT_FILE).exists() and not any(folder.glob("*.safetensors")):
+                # The config last, which is what marks the folder as a run's.
+                for each in sorted(folder.iterdir(), key=lambda each: each.name == CONFIG_FILE):
+                    if each.is_dir():
+                        shutil.rmtree(each)
+                    elif not is_leftover(each):
+                        each.unlink()
+        finally:
+            lock.release()
 
 
 def _stop(job: _Job) -> None:

@@ -35,6 +35,11 @@ class Difference(NamedTuple):
     seeds_needed: int | None = None
 
     @property
+    def interval(self) -> tuple[float, float] | None:
+        """No two scores differ by more than 1."""
+        return None if self.margin is None else (max(self.mean - self.margin, -1), min(self.mean + self.margin, 1))
+
+    @property
     def verdict(self) -> str:
         if self.margin is None:
             return NO_CLAIM

@@ -66,7 +66,7 @@ class Study:
             raise UserError("The study has stages or its variants' own epochs already. Leave out --stages.")
         stages = [{"epochs": each} for each in epochs] if epochs else self.stages
         for name in options.keys() & {name for stage in stages for name in stage} - {*ADDITIVE}:
-            raise UserError(f"The study's stages set '{name}' themselves. Change it there.")
+            raise UserError(f"{'--stages' if epochs else 'The stages of the study'} set '{name}'. Change it there.")
         seeds = self.seeds if seeds is None else checked_seeds(seeds)
         return replace(self, options=merged(self.options, options), stages=stages, seeds=seeds)
 

@@ -1,17 +1,23 @@
 """A study's folder, which several processes may open at once, and again later."""
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import yaml
 
 from yolomods.errors import UserError
 from yolomods.files import OutputFolder, is_leftover, write_json
 from yolomods.studies.preparation import Run
 from yolomods.studies.study import Study
+from yolomods.training.config import CONFIG_FILE
 from yolomods.version import STUDY_VERSION, require_known_version
 
 STUDY_FILE = "study.json"
+
+log = logging.getLogger("yolomods")
 
 
 class StudyFolder:
@@ -38,6 +44,22 @@ class StudyFolder:
         """How many there are of other variants or settings."""
         own = {run.folder.parent for run in runs}
         return sum(each.is_dir() and each.parent not in own for each in self.runs.glob("*/seed-*"))
+
+    def check_shared(self, runs: Sequence[Run], checkpoint: str) -> None:
+        """Runs that differ only in options that leave the last weights as they are have one folder."""
+        owners, notes = dict[Path, Run](), dict[tuple[str, str], None]()
+        for run in runs:
+            owner, stored = owners.setdefault(run.folder, run), run.folders[-1] / CONFIG_FILE
+            if owner is not run:
+                notes[owner.variant, run.variant] = None
+            every = yaml.safe_load(stored.read_bytes())["val_every"] if stored.exists() else owner.stages[-1].val_every
+            if checkpoint == "best" and every != run.stages[-1].val_every:
+                raise UserError(
+                    f"'{run.variant}' has the runs in {run.folder.parent}, which validate every {every} epoch(s). That "
+                    "decides the best weights, so give the same val_every, or use another --out for each."
+                )
+        for names in notes:
+            log.warning("'%s' and '%s' share their runs: they differ in no option that decides a result.", *names)
 
     def claim(self, study: Study, runs: Sequence[Run]) -> Path:
         """Also records which folders the study, as it now stands, is made of."""

@@ -28,6 +28,7 @@ def try_stage(model: Detector, config: RunConfig, data: DetectionDataModule, dev
     model.tiling, model.imgsz = model.tiling_and_size(
         config.imgsz, config.tile, config.tile_overlap, config.whole_picture
     )
+    data.tiling, data.imgsz = model.tiling, model.imgsz
     model.check_training_size(model.imgsz)
     augmentations = build_augmentations([*recipe.augment, *data.augment])
     samples = TrainingSamples(data.dataset.split(config.train_split), model.imgsz, augmentations, tiling=model.tiling)

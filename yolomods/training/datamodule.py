@@ -132,12 +132,17 @@ class DetectionDataModule(LightningDataModule):
         if stage == "fit":
             _require_agreement(self.select())
         self._split(use)
+        for line in self.notices(use):
+            rank_zero_info(line)
+
+    def notices(self, use: str = "train") -> list[str]:
+        """How the pictures were divided, and what was changed or left out."""
+        lines = summary_lines(self.dataset.findings_about(self.split_names[each] for each in {use, "val"}))
         if self.selection and (membership := self.selection.membership):
             sizes = ", ".join(f"{len(paths):,} {name}" for name, paths in membership.items())
             how = "as for the earlier run" if self._earlier_division else "as by 'yolomods split'"
-            rank_zero_info(f"With nothing to validate on, the pictures are divided {how}: {sizes}.")
-        for line in summary_lines(self.dataset.findings_about(self.split_names[each] for each in {use, "val"})):
-            rank_zero_info(line)
+            lines.insert(0, f"With nothing to validate on, the pictures are divided {how}: {sizes}.")
+        return lines
 
     def select(self) -> Selection:
         """Settle, before the first step, which pictures are trained on and scored."""

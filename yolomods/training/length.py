@@ -24,7 +24,7 @@ def planned_epochs(trainer: Trainer, recipe: Recipe, batches: int, batch_size: i
         sizes = {"total_batch": batch_size * trainer.world_size, "batches_per_epoch": _limited(trainer, batches)}
 
         def steps(epochs: int) -> int:
-            return make_plan(recipe, num_classes=1, epochs=epochs, rates=None, **sizes).steps()
+            return make_plan(recipe, num_classes=1, epochs=epochs, rates=None, prefers_adamw=False, **sizes).steps()
 
         limits.append(bisect_left(range(trainer.max_steps), trainer.max_steps, lo=1, key=steps))
     if not limits:

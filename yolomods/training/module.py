@@ -29,7 +29,7 @@ from yolomods.training.length import planned_epochs
 from yolomods.training.memory import KeepFreedMemory
 from yolomods.training.optimizers import build_optimizer, follow_plan, hidden_kernels
 from yolomods.training.plan import Plan, make_plan
-from yolomods.training.preflight import advise, refuse_trainer_options, require_trainable
+from yolomods.training.preflight import advice_for, refuse_trainer_options, require_trainable
 from yolomods.training.randomness import seeded
 from yolomods.training.recipe import DEFAULT_RECIPE, Recipe, make_recipe
 from yolomods.training.scoring_module import Batch, ScoringModule
@@ -88,7 +88,8 @@ class DetectionModule(ScoringModule):
         if isinstance(data, DetectionDataModule) and stage == "fit":
             self.model.check_training_size(data.imgsz)
             self.model.adopt_classes(data.num_classes, data.class_names)
-            advise(self.model, data)
+            for line in advice_for(self.model, data):
+                rank_zero_warn(line)
         elif isinstance(data, DetectionDataModule):
             self.model.check_size(data.imgsz)
             self._class_order = self.model.class_order(data.num_classes, data.class_names)
@@ -113,6 +114,7 @@ class DetectionModule(ScoringModule):
             batches_per_epoch=int(self.trainer.num_training_batches),
             epochs=planned_epochs(self.trainer, self.recipe, len(loader), batch_size),
             rates=getattr(self.model.head, "rates", None),
+            prefers_adamw=getattr(self.model.head, "prefers_adamw", False),
         )
         if self._resumed and (planned := self._resumed["epochs"]) not in (None, plan.epochs):
             rank_zero_warn(

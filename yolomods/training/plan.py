@@ -81,13 +81,13 @@ def make_plan(
     batches_per_epoch: int,
     epochs: int,
     rates: Mapping[str, float] | None = None,
+    prefers_adamw: bool = False,
 ) -> Plan:
-    """Fill in what the recipe leaves open. `total_batch` counts all devices. `rates` are a model's own."""
+    """Fill in what the recipe leaves open. `total_batch` counts all devices. The last two are a model's own."""
     automatic = recipe.optimizer is None and recipe.lr is None
     nominal_steps = math.ceil(batches_per_epoch * total_batch / max(total_batch, NOMINAL_BATCH)) * epochs
-    optimizer = _named_or(
-        recipe.optimizer, "adamw" if automatic and nominal_steps <= SHORT_RUN_STEPS else "sgd"
-    ).lower()
+    takes_adamw = automatic and (prefers_adamw or nominal_steps <= SHORT_RUN_STEPS)
+    optimizer = _named_or(recipe.optimizer, "adamw" if takes_adamw else "sgd").lower()
     sgd = optimizer == "sgd"
     momentum = _named_or(recipe.momentum, 0.937 if sgd else 0.9)
     accumulate = _named_or(recipe.accumulate, max(round(NOMINAL_BATCH / total_batch), 1))

@@ -1,7 +1,6 @@
 """What is refused, and what is warned of, before the first step."""
 
 from lightning import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 
 from yolomods.data.advice import class_advice, size_advice
 from yolomods.errors import UserError
@@ -30,7 +29,7 @@ def require_trainable(model: Detector, trainer: Trainer, compiles: bool) -> None
         raise UserError("Every node is frozen, so there is nothing to train.")
 
 
-def advise(model: Detector, data: DetectionDataModule) -> None:
+def advice_for(model: Detector, data: DetectionDataModule) -> list[str]:
     name = data.dataset.resolve(data.split_names["train"])
     advice = class_advice(data.dataset, name)
     if model.tiling and not data.tiling and data.tile is None:
@@ -40,5 +39,4 @@ def advise(model: Detector, data: DetectionDataModule) -> None:
     if isinstance(head := model.head, DetectHead):
         reach = 2 * (head.bins - 1) * max(head.strides)
         advice += size_advice(data.dataset.split(name), data.imgsz, min(head.strides), reach, data.tiling)
-    for line in advice:
-        rank_zero_warn(line)
+    return advice

@@ -1,6 +1,5 @@
 """A whole training run, from its options to its folder of results."""
 
-import hashlib
 import logging
 import sys
 from contextlib import closing
@@ -15,6 +14,7 @@ from yolomods.build import build_model, load_model
 from yolomods.data.dataset import Dataset
 from yolomods.data.discover import read_dataset
 from yolomods.data.division_file import DIVISION_FOLDER, membership_behind, recorded_membership
+from yolomods.data.fingerprint import digest_of
 from yolomods.data.membership import Membership
 from yolomods.errors import UserError, listed
 from yolomods.evaluation.evaluate import evaluate
@@ -25,6 +25,7 @@ from yolomods.hardware import parse_precision, set_threads
 from yolomods.model import Detector
 from yolomods.networks.yolov8 import BACKBONE
 from yolomods.plugins import load_plugins
+from yolomods.profiling.latency import hardware_name
 from yolomods.training.checkpoint_io import AtomicCheckpointIO
 from yolomods.training.config import RunConfig
 from yolomods.training.console import EpochProgress, quiet_lightning
@@ -118,8 +119,9 @@ def run_training(
             else "scratch",
             "release": __version__,
             "epochs_run": len(record.history),
-            "data_digest": hashlib.sha256(ascii(data.select().fingerprint).encode()).hexdigest()[:10],
+            "data_digest": digest_of(data.select().fingerprint),
             "devices": trainer.world_size,
+            "hardware": hardware_name(device),
         }
         training |= {name: getattr(config, name) for name in VARIANT_OPTIONS if getattr(config, name)}
         training |= {"pictures": len(data.dataset.split(config.train_split))}
