@@ -10,10 +10,11 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 from yolomods import UserError, build_model, load_model
+from yolomods.layers import DynamicConv
 from yolomods.training import DetectionDataModule, DetectionModule
 from yolomods.training.averaging import WeightAverage
 from yolomods.training.muon import Muon, orthogonalised
-from yolomods.training.optimizers import hidden_kernels
+from yolomods.training.optimizers import build_optimizer, hidden_kernels
 from yolomods.training.plan import early_sizes, make_plan, mosaic_epochs
 from yolomods.training.recipe import make_recipe
 from yolomods.training.start import trained_nodes
@@ -57,6 +58,24 @@ def test_muon_steps_by_its_formula_and_the_rest_by_adamw(layout):
         muon.step()
         adam.step()
     torch.testing.assert_close([*kernels, ours], [*expected, theirs])
+
+
+def test_a_dynamic_conv_s_kernels_each_step_as_a_plain_one_does():
+    torch.manual_seed(0)
+    dynamic, plain = DynamicConv(8, 16), torch.nn.Conv2d(8, 16, 3)
+    gradients = torch.randn(4, 16, 8, 3, 3)
+    sizes = {"num_classes": 1, "total_batch": 16, "batches_per_epoch": 1, "epochs": 1}
+    plan = make_plan(make_recipe("fast", warmup_epochs=0), **sizes)
+
+    def step(layer, gradient):
+        layer.weight.data.zero_()
+        layer.weight.grad = gradient
+        build_optimizer(layer, plan, {layer.weight}).step()
+        return layer.weight.detach().clone()
+
+    expected = torch.cat([step(plain, each) for each in gradients])
+    assert expected.abs().max() > 0
+    torch.testing.assert_close(step(dynamic, gradients.flatten(0, 1)), expected)
 
 
 def test_muon_takes_the_hidden_kernels():

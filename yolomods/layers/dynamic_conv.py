@@ -36,7 +36,7 @@ class DynamicConv(nn.Module):
         super().__init__()
         if kernels < 1 or temperature <= 0:
             raise UserError("DynamicConv needs 1 or more kernels, and a temperature above 0.")
-        self.stride, self.temperature = stride, temperature
+        self.stride, self.temperature, self.stacked_kernels = stride, temperature, kernels
         hidden = max(in_channels // 4, kernels)
         self.router = nn.Sequential(nn.Linear(in_channels, hidden), nn.ReLU(), nn.Linear(hidden, kernels))
         # The kernels share the first axis, because `.to(memory_format=channels_last)` refuses rank 5.

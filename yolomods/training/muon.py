@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) for convolution kernels, with AdamW for the rest, as one optimiser."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -33,13 +33,19 @@ class Muon(optim.Optimizer):
     """In `orthogonal` groups, each step is the Nesterov momentum made orthogonal. Other groups take AdamW's step.
 
     As two optimisers, they would be clipped apart, and Lightning would count every step twice.
+    `stacks` says of a parameter that it holds several kernels along its first axis, each of which steps alone.
     """
 
     def __init__(
-        self, groups: list[dict[str, Any]], lr: float, momentum: float, dtype: torch.dtype | None = None
+        self,
+        groups: list[dict[str, Any]],
+        lr: float,
+        momentum: float,
+        dtype: torch.dtype | None = None,
+        stacks: Mapping[Tensor, int] | None = None,
     ) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "orthogonal": False})
-        self.dtype = dtype
+        self.dtype, self.stacks = dtype, stacks or {}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
@@ -60,7 +66,9 @@ class Muon(optim.Optimizer):
         by_shape = defaultdict(list)
         for kernel, ahead in zip(kernels, torch._foreach_lerp(gradients, momenta, group["momentum"]), strict=True):
             # With the channels last, as they lie in memory. The order of the columns makes no difference.
-            by_shape[kernel.shape].append((kernel.permute(0, 2, 3, 1), ahead.permute(0, 2, 3, 1)))
+            parts = (each.permute(0, 2, 3, 1).chunk(self.stacks.get(kernel, 1)) for each in (kernel, ahead))
+            for target, direction in zip(*parts, strict=True):
+                by_shape[target.shape].append((target, direction))
         for pairs in by_shape.values():
             targets, directions = zip(*pairs, strict=True)
             stacked = torch.stack(directions)

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _NormBase
 
 from yolomods.training.muon import Muon
@@ -55,13 +56,20 @@ def build_optimizer(
     fused = next(model.parameters()).device.type in ("cpu", "cuda") and precision != "16-mixed"
     optimizer: optim.Optimizer
     if plan.optimizer == "muon":
-        optimizer = Muon(groups, plan.lr, plan.momentum, torch.bfloat16 if precision == "bf16-mixed" else None)
+        dtype = torch.bfloat16 if precision == "bf16-mixed" else None
+        optimizer = Muon(groups, plan.lr, plan.momentum, dtype, _stacks(model))
     elif plan.optimizer == "sgd":
         optimizer = optim.SGD(groups, plan.lr, plan.momentum, nesterov=plan.momentum > 0, foreach=True)
     else:
         optimizer = optim.AdamW(groups, plan.lr, betas=(plan.momentum, 0.999), fused=fused or None)
     follow_plan([optimizer], plan, epoch=0, batch=0)
     return optimizer
+
+
+def _stacks(model: nn.Module) -> dict[Tensor, int]:
+    """Made orthogonal as one matrix, K kernels with like gradients would each step 1 / sqrt(K) as far, and slowly."""
+    layers: list[Any] = [each for each in model.modules() if hasattr(each, "stacked_kernels")]
+    return {each.weight: each.stacked_kernels for each in layers}
 
 
 def follow_plan(optimizers: Iterable[optim.Optimizer], plan: Plan, epoch: int, batch: int) -> None:
